@@ -1,0 +1,1 @@
+"""Events, the bus, the agent runtime, configuration and the plugin registry."""

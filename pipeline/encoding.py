@@ -1,0 +1,55 @@
+"""Events as strict JSON, in which NaN and the infinities are strings."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from trainvitals.pipeline.events import Event
+
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+def _fallback(value: Any) -> Any:
+    """A plugin's event may hold anything; numpy numbers stay numbers and the rest is text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_fallback)
+
+
+def spell(number: float) -> str:
+    """The name of a float that is not finite."""
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else spell(value)
+    if isinstance(value, str):
+        return value.encode("utf-8", "backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_strict(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return value
+
+
+def json_text(value: Any) -> bytes:
+    """Any value as strict JSON."""
+    return _encoder.encode(_strict(msgspec.to_builtins(value, enc_hook=_fallback, str_keys=True)))
+
+
+def json_lines(events: Sequence[Event]) -> bytes:
+    """One line for each event."""
+    try:
+        data = _encoder.encode_lines(events)
+    except UnicodeEncodeError:  # a lone surrogate, as in an undecodable file name
+        return b"".join(json_text(event) + b"\n" for event in events)
+    if b"null" not in data:  # msgspec writes non-finite floats as null
+        return data
+    return b"".join(
+        json_text(event) + b"\n" if b"null" in line else line
+        for event, line in zip(events, data.splitlines(keepends=True), strict=True)
+    )

@@ -1,0 +1,49 @@
+"""The names and records of a run directory, for its writers and its readers."""
+
+from pathlib import Path
+
+import msgspec
+
+FORMAT_VERSION = 1
+RECORD_FILE = "run.json"
+EVENTS_FILE = "events.jsonl"
+OWNER_FILE = ".owner.json"
+RANK_PREFIX = "rank_"
+LAUNCHER_PREFIX = "launcher_"
+
+
+class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One stay of one process in a folder."""
+
+    attempt: int
+    host: str
+    pid: int
+    started: float
+    ended: float | None = None
+    status: str | None = None
+    command: list[str] = []
+    launch: str | None = None  # the same for all ranks that were started together
+    parent: str | None = None  # torchrun's agent, which outlives its workers' restarts
+    restarts: int = 0  # by Slurm
+    elastic_restarts: int = 0  # by torchrun
+    slurm: dict[str, str] = {}  # job_id, job_name, array_task_id, step_id, partition, nodes, ...
+
+
+class Hardware(msgspec.Struct, kw_only=True, omit_defaults=True):
+    cpu: str | None = None
+    cpus: int | None = None
+    memory_bytes: int | None = None
+    gpus: list[str] = []
+
+
+class RunRecord(msgspec.Struct, kw_only=True):
+    """`run.json`. Every rank's folder and every launcher's has its own."""
+
+    format_version: int
+    hardware: Hardware = msgspec.field(default_factory=Hardware)
+    software: dict[str, str] = {}  # trainvitals, python, platform, torch, cuda, lightning
+    attempts: list[Attempt] = []
+
+
+def rank_folder(root: Path, rank: int) -> Path:
+    return root / f"{RANK_PREFIX}{rank}" if rank else root

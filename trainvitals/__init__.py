@@ -1,0 +1,86 @@
+"""Telemetry for PyTorch and Lightning training.
+
+Names load on first use, so that importing the package loads neither torch nor Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Agent": "agent",
+    "AllocatorEvent": "pipeline.events",
+    "ConfigError": "pipeline.faults",
+    "Event": "pipeline.events",
+    "FindingEvent": "pipeline.events",
+    "GpuEvent": "pipeline.events",
+    "HealthEvent": "pipeline.events",
+    "HostEvent": "pipeline.events",
+    "LoaderEvent": "pipeline.events",
+    "MetricsEvent": "pipeline.events",
+    "ModelEvent": "pipeline.events",
+    "Run": "pipeline.plugins",
+    "RunEvent": "pipeline.events",
+    "Sink": "pipeline.plugins",
+    "Source": "pipeline.plugins",
+    "StepEvent": "pipeline.events",
+    "VitalsLogger": "logger",
+    "VitalsMonitor": "monitor",
+    "get_model_size_mb": "sources.model",
+    "model_size": "sources.model",
+}
+
+__all__ = [
+    "Agent",
+    "AllocatorEvent",
+    "ConfigError",
+    "Event",
+    "FindingEvent",
+    "GpuEvent",
+    "HealthEvent",
+    "HostEvent",
+    "LoaderEvent",
+    "MetricsEvent",
+    "ModelEvent",
+    "Run",
+    "RunEvent",
+    "Sink",
+    "Source",
+    "StepEvent",
+    "VitalsLogger",
+    "VitalsMonitor",
+    "get_model_size_mb",
+    "model_size",
+]
+
+if TYPE_CHECKING:
+    from trainvitals.agent import Agent
+    from trainvitals.logger import VitalsLogger
+    from trainvitals.monitor import VitalsMonitor
+    from trainvitals.pipeline.events import (
+        AllocatorEvent,
+        Event,
+        FindingEvent,
+        GpuEvent,
+        HealthEvent,
+        HostEvent,
+        LoaderEvent,
+        MetricsEvent,
+        ModelEvent,
+        RunEvent,
+        StepEvent,
+    )
+    from trainvitals.pipeline.faults import ConfigError
+    from trainvitals.pipeline.plugins import Run, Sink, Source
+    from trainvitals.sources.model import get_model_size_mb, model_size
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'trainvitals' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"trainvitals.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
