@@ -126,6 +126,9 @@ class AllocatorEvent(Event, tag="allocator", frozen=True, kw_only=True):
     peak_reserved_bytes: int | None = None
     retries: int | None = None
     out_of_memory_errors: int | None = None
+    limit_bytes: int | None = None  # the device's memory, times this process's allowed fraction
+    cumulative_bytes: int | None = None  # all that was ever allocated, freed since or not
+    largest_new_bytes: int | None = None  # of the tensors that this batch's forward pass kept
     phase: Literal["start", "forward", "backward", "optimizer", "end"] | None = None
     stage: Stage | None = None
     samples: int | None = None

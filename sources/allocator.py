@@ -1,0 +1,165 @@
+"""PyTorch's CUDA allocator: polled, and read inside the few batches that say something new."""
+
+import math
+import sys
+from typing import Any, Literal
+
+from trainvitals.pipeline.events import AllocatorEvent, Stage
+from trainvitals.pipeline.plugins import Run, Shared, Source
+
+Phase = Literal["start", "forward", "backward", "optimizer", "end"]
+
+_FIRST_BATCHES = 2  # of each stage, and again once the optimizer has its state
+_LONGEST_ACCUMULATION = 128  # batches read while waiting for the first optimizer step
+_GROWTH = 1.01  # data sorted by length would otherwise have every batch read
+
+
+class CudaAllocator:
+    """Read-only access that neither imports torch nor initialises CUDA."""
+
+    def _cuda(self) -> Any:
+        return sys.modules.get("torch.cuda")
+
+    def ready(self) -> bool:
+        # Another thread may be half-way through importing torch.
+        initialised = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+        return initialised is not None and bool(initialised())
+
+    def devices(self) -> range:
+        return range(self._cuda().device_count())
+
+    def current_device(self) -> int:
+        return int(self._cuda().current_device())
+
+    def statistics(self, device: int) -> dict[str, Any]:
+        return dict(self._cuda().memory_stats_as_nested_dict(device))
+
+    def limit(self, device: int) -> int:
+        cuda = self._cuda()
+        fraction = getattr(cuda, "get_per_process_memory_fraction", None)  # since torch 2.6
+        total = cuda.get_device_properties(device).total_memory
+        return int(total * (1 if fraction is None else fraction(device)))
+
+    def blocks(self, device: int) -> set[tuple[int, int]]:
+        """The address and size of each live allocation."""
+        cuda = self._cuda()
+        if cuda.get_allocator_backend() != "native":
+            return set()
+        return {
+            (block["address"], block["size"])
+            for segment in cuda.memory_snapshot()
+            if segment["device"] == device
+            for block in segment["blocks"]
+            if block["state"] == "active_allocated"
+        }
+
+
+class _Schedule:
+    """Wants one stage's first batches, then each that is larger or longer than any before."""
+
+    __slots__ = ("elements", "first", "length", "samples")
+
+    def __init__(self) -> None:
+        self.first = _FIRST_BATCHES
+        self.samples = self.elements = self.length = 0.0
+
+
+class AllocatorSource(Source):
+    """Memory that PyTorch has allocated and reserved on the GPU. It never resets a peak."""
+
+    interval = 5.0
+
+    def __init__(self) -> None:
+        self._allocator = CudaAllocator()  # tests and benchmarks put their own here
+        self._shared: Shared | None = None
+        self._schedules = {stage: _Schedule() for stage in ("train", "val", "test", "predict")}
+        self._training_batches = 0
+        self._stepped = False
+        self._blocks_at_start: set[tuple[int, int]] | None = None
+
+    def open(self, run: Run) -> None:
+        self._shared = run._shared
+
+    def poll(self) -> list[AllocatorEvent]:
+        if self._shared is None or not self._allocator.ready():
+            return []
+        known = self._shared.device
+        events = map(self._read, self._allocator.devices() if known is None else [known])
+        return [event for event in events if event is not None]
+
+    def wants(self, stage: Stage, samples: int | None, elements: int | None) -> bool:
+        """Whether to `probe` the batch that is starting. Call it once for each batch."""
+        if self._shared is None:
+            return False
+        seen = self._schedules[stage]
+        samples = samples or 1
+        elements = elements or samples
+        if (
+            not seen.first
+            and samples <= seen.samples
+            and elements <= seen.elements
+            and elements <= seen.length * samples
+        ) or not self._allocator.ready():
+            return False
+        seen.samples = max(seen.samples, math.floor(samples * _GROWTH))
+        seen.elements = max(seen.elements, elements * _GROWTH)
+        seen.length = max(seen.length, elements / samples * _GROWTH)
+        if stage == "train":
+            self._training_batches += 1
+            if not self._stepped and self._training_batches < _LONGEST_ACCUMULATION:
+                return True
+        seen.first = max(0, seen.first - 1)
+        return True
+
+    def probe(
+        self, phase: Phase, stage: Stage, samples: int | None, elements: int | None
+    ) -> AllocatorEvent | None:
+        """A reading inside a wanted batch, taken on the training thread. It never raises."""
+        shared = self._shared
+        if shared is None or not self._allocator.ready():
+            return None
+        self._stepped |= phase == "optimizer"
+        try:
+            device = self._allocator.current_device() if shared.device is None else shared.device
+            return self._read(
+                device,
+                phase=phase,
+                stage=stage,
+                samples=samples,
+                elements=elements,
+                limit_bytes=self._allocator.limit(device) if phase == "start" else None,
+                largest_new_bytes=self._largest_new(device, phase) if stage == "train" else None,
+            )
+        except Exception as error:
+            shared.faults.survived("allocator", error)
+            return None
+
+    def _largest_new(self, device: int, phase: Phase) -> int | None:
+        """Listing the allocations takes milliseconds, so only the first batch pays for it."""
+        if phase == "start":
+            first = self._training_batches == 1
+            self._blocks_at_start = self._allocator.blocks(device) if first else None
+        elif phase != "forward":
+            self._blocks_at_start = None
+        elif self._blocks_at_start is not None:
+            new = self._allocator.blocks(device) - self._blocks_at_start
+            return max((size for _, size in new), default=None)
+        return None
+
+    def _read(self, device: int, **fields: Any) -> AllocatorEvent | None:
+        statistics = self._allocator.statistics(device)
+        allocated = statistics.get("allocated_bytes", {}).get("all", {})
+        reserved = statistics.get("reserved_bytes", {}).get("all", {})
+        if not (allocated.get("peak") or allocated.get("allocated") or reserved.get("peak")):
+            return None  # this process has never used the device
+        return AllocatorEvent(
+            index=device,
+            allocated_bytes=allocated.get("current"),
+            reserved_bytes=reserved.get("current"),
+            peak_allocated_bytes=allocated.get("peak"),
+            peak_reserved_bytes=reserved.get("peak"),
+            cumulative_bytes=allocated.get("allocated") or None,  # cudaMallocAsync has none
+            retries=statistics.get("num_alloc_retries"),
+            out_of_memory_errors=statistics.get("num_ooms"),
+            **fields,
+        )
