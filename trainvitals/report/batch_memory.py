@@ -1,0 +1,217 @@
+"""How much of a training step's memory grows with the batch, from allocator readings.
+
+The allocator's peak is never reset, so it bounds every earlier moment and measures only the
+moments at which it rose. The first training batch says the most: no gradients or optimizer state
+hide its activations. Whatever cannot be shown to be fixed is taken to grow with the batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainvitals.pipeline.events import AllocatorEvent, ModelEvent
+
+_MOST_INPUT_BYTES = 16  # for each element of the batch's first tensor, with its targets and masks
+_USUAL_INPUT_BYTES = 8
+_MOST_CHURN = 3  # a forward pass that keeps less of what it allocates is recomputed in backward
+
+
+class Reading(NamedTuple):
+    allocated: int
+    peak: int
+    cumulative: int | None
+
+
+@dataclass
+class Batch:
+    """The readings of one batch. Of a repeated phase, the last is kept."""
+
+    stage: str
+    samples: int
+    elements: int | None
+    readings: dict[str, Reading] = field(default_factory=dict)
+    largest_tensor: int | None = None
+    several_passes: bool = False
+
+    def add(self, event: AllocatorEvent, phase: str, allocated: int, peak: int) -> None:
+        self.several_passes |= (
+            phase != "optimizer" and phase != "end" and "backward" in self.readings
+        )
+        peak = max([peak, *(r.peak for r in self.readings.values())])  # the user may reset it
+        self.readings[phase] = Reading(allocated, peak, event.cumulative_bytes)
+        self.largest_tensor = event.largest_new_bytes or self.largest_tensor
+
+    @property
+    def size(self) -> int:
+        return self.elements or self.samples
+
+    @property
+    def start(self) -> Reading:
+        return self.readings["start"]
+
+    @property
+    def end(self) -> Reading:
+        return self.readings["end"]
+
+    @property
+    def after_backward(self) -> Reading:
+        """The first reading that is sure to follow the backward pass."""
+        return self.readings.get("backward") or self.readings.get("optimizer") or self.end
+
+
+class Demand(NamedTuple):
+    """Memory at one point of the run: `fixed + per_sample * batch size`."""
+
+    point: str
+    fixed: int
+    per_sample: float
+
+
+class BatchMemory:
+    """`demands` holds every point at which a larger batch could run out of memory."""
+
+    def __init__(self, batches: Sequence[Batch], model: ModelEvent | None, peak: int) -> None:
+        training = [batch for batch in batches if batch.stage == "train"]
+        first = self._first = training[0]
+        self._model = model
+        self._gradients = (model and model.local_gradient_bytes) or 0
+        self._input = self._input_bytes()
+        self._floor = first.start.allocated - self._input
+        self._state = self._state_bytes(training)
+        self._fixed = self._floor + self._state + self._gradients
+        self.estimated = False  # gradients hid the backward pass's own peak
+        self.bounded = False  # something else hid it, and its peak stands in
+        self._first_need = self._need_of_first()
+
+        self.batch_size = max(batch.samples for batch in training)
+        # A small last batch would multiply its fixed costs, so it only shows how long samples get.
+        full = [batch for batch in training if 2 * batch.samples > self.batch_size]
+        longest = max(batch.size / batch.samples for batch in training)
+        worst = max(full, key=lambda batch: self._need(batch) / batch.samples)
+        per_sample = self._need(worst) / worst.size * longest
+        self.varied = any(batch.size / batch.samples < longest for batch in training)
+
+        held = min(self._held() / first.size * longest, per_sample)
+        self.demands = [
+            Demand("training", self._fixed, per_sample),
+            Demand("optimizer", max(0, round(peak - held * self.batch_size)), held),
+            *(self._evaluation(batch) for batch in batches if batch.stage != "train"),
+            *self._unexplained(batches, peak, per_sample),
+        ]
+
+    def _input_bytes(self) -> int:
+        """The first batch's own tensors: what is on the device, beyond the model, as it starts."""
+        model, first = self._model, self._first
+        weights = model and (model.local_parameter_bytes or 0) + (model.local_buffer_bytes or 0)
+        other = max(0, first.start.allocated - (weights or 0))
+        forward = first.readings.get("forward", first.start)
+        plausible = max(
+            _MOST_INPUT_BYTES * (first.elements or 0),
+            (forward.allocated - first.start.allocated) // 4,
+        )
+        if other <= plausible or first.elements is None:
+            return min(other, plausible)
+        return _USUAL_INPUT_BYTES * first.elements
+
+    def _state_bytes(self, training: Sequence[Batch]) -> int:
+        """What stays allocated from one step to the next, and was not there for the first."""
+        first = self._first
+        if "backward" not in first.readings or first.several_passes:
+            known = (self._model and self._model.local_optimizer_bytes) or 0
+            return known or max(0, max(b.end.allocated for b in training) - first.start.allocated)
+        after_first = first.after_backward.allocated
+        growth = (
+            reading.allocated - after_first - self._held() * max(0, batch.size / first.size - 1)
+            for batch in training
+            for phase, reading in batch.readings.items()
+            if phase in ("backward", "optimizer", "end")
+        )
+        return round(max(growth))
+
+    def _held(self) -> int:
+        """The first batch's inputs, and the outputs that outlive its backward pass."""
+        backward = self._first.readings.get("backward")
+        if backward is None or not self._gradients or self._first.several_passes:
+            return self._input
+        return max(self._input, backward.allocated - self._floor - self._gradients)
+
+    def _need_of_first(self) -> int:
+        first = self._first
+        start, forward, after = first.start, first.readings.get("forward"), first.after_backward
+        # The outputs of one batch may be held during the next one's forward pass.
+        outputs = self._held() - self._input
+        forward_need = 0
+        if forward is not None and forward.peak > start.peak and not first.several_passes:
+            forward_need = forward.peak - self._floor + outputs
+        bound = max(after.peak - self._floor, forward_need)
+        estimate = self._estimate()
+        if estimate is not None:
+            estimate = max(estimate, forward_need)
+            rose = "backward" in first.readings and after.peak > start.peak
+            disproved = rose and after.peak - self._floor - self._gradients > estimate
+            if estimate < bound and not disproved:
+                self.estimated = True
+                return estimate
+        self.bounded = (
+            after.peak == start.peak or "backward" not in first.readings or first.several_passes
+        )
+        return bound
+
+    def _estimate(self) -> int | None:
+        """What forward kept, and the gradients into and out of its largest operation."""
+        first, model = self._first, self._model
+        start, forward = first.start, first.readings.get("forward")
+        if forward is None or first.largest_tensor is None or first.several_passes:
+            return None
+        if model is None or model.sharding or not self._gradients:
+            return None
+        if forward.cumulative is None or start.cumulative is None:
+            return None
+        kept = forward.allocated - start.allocated
+        if forward.cumulative - start.cumulative > _MOST_CHURN * kept:
+            return None
+        return forward.allocated - self._floor + 2 * first.largest_tensor
+
+    def _need(self, batch: Batch) -> float:
+        """The bytes of a training batch's peak that grow with it."""
+        first = self._first
+        if batch is first:
+            return self._first_need
+        scale = batch.size / first.size
+        forward, first_forward = batch.readings.get("forward"), first.readings.get("forward")
+        if forward and first_forward and batch.size != first.size:
+            # Memory may grow faster than the input does, as attention's can. The previous step's
+            # gradients may or may not have been released by now.
+            first_kept = max(1, first_forward.allocated - self._floor)
+            kept = forward.allocated - self._floor - self._state
+            options = (kept / first_kept, (kept - self._gradients) / first_kept)
+            scale = max(scale, min(options, key=lambda option: abs(option - scale)))
+        need = self._first_need * scale
+        peak = batch.after_backward.peak
+        if "backward" in batch.readings and peak > batch.start.peak and not batch.several_passes:
+            # Adding a gradient to an existing one takes a temporary, which does not grow.
+            if peak - self._fixed - self._gradients > need:
+                return peak - self._floor - self._state
+        return min(need, max(peak - self._floor, self._first_need * batch.size / first.size))
+
+    def _evaluation(self, batch: Batch) -> Demand:
+        first, start = self._first, batch.start
+        scale = batch.size / first.size
+        inputs = min(start.allocated, self._input * scale)
+        need = batch.end.peak - start.allocated + inputs
+        if batch.end.peak == start.peak:  # hidden; with no graph kept, a few tensors live at once
+            few = self._input + 4 * (first.largest_tensor or self._first_need)
+            need = min(need, scale * min(few, self._first_need))
+        # A sanity check runs before the gradients and the optimizer's state exist.
+        fixed = max(self._fixed, round(start.allocated - inputs))
+        return Demand("validation", fixed, need / self.batch_size)
+
+    def _unexplained(self, batches: Sequence[Batch], peak: int, per_sample: float) -> list[Demand]:
+        """A peak that was reached outside the batches that were read."""
+        seen = [b.end.peak for b in batches if b.end.peak > b.start.peak]
+        excess = peak - max([self._first.start.peak, *seen])
+        if excess <= 0.03 * per_sample * self.batch_size:  # the schedule lets batches grow by 1 %
+            return []
+        return [
+            Demand("elsewhere", self._fixed, (peak - self._floor - self._state) / self.batch_size)
+        ]
