@@ -1,0 +1,136 @@
+"""Forwards averaged readings to the Trainer's own loggers, such as wandb or MLflow."""
+
+import math
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from trainvitals.pipeline.events import (
+    AllocatorEvent,
+    Event,
+    GpuEvent,
+    HostEvent,
+    ModelEvent,
+    StepEvent,
+)
+from trainvitals.pipeline.faults import describe
+from trainvitals.pipeline.plugins import Run, Sink
+
+_PREFIX = "vitals"
+_WALL_CLOCK = ("data_wait_s", "transfer_s", "compute_s", "other_s")
+_AVERAGED: dict[type[Event], tuple[str, ...]] = {
+    StepEvent: (
+        *_WALL_CLOCK,
+        *("forward_s", "backward_s", "optimizer_s", "gpu_busy_s", "gpu_idle_s"),
+    ),
+    GpuEvent: (
+        *("util_pct", "memory_util_pct", "memory_used_bytes", "temperature_c"),
+        *("memory_temperature_c", "fan_pct", "power_w", "sm_clock_mhz"),
+    ),
+    HostEvent: ("cpus_used", "memory_used_bytes", "disk_read_bytes_per_s"),
+    AllocatorEvent: ("allocated_bytes", "reserved_bytes"),
+}
+# Running totals, peaks and sizes, whose average would mean nothing.
+_LATEST: dict[type[Event], tuple[str, ...]] = {
+    GpuEvent: ("energy_j",),
+    AllocatorEvent: ("peak_allocated_bytes", "retries"),
+    ModelEvent: (
+        *("parameters", "trainable_parameters", "parameter_bytes", "gradient_bytes"),
+        *("optimizer_bytes", "checkpoint_bytes"),
+    ),
+}
+
+# By `id`, for as long as the logger lives: it outlasts the agent of any one fit or test.
+_last_steps: dict[int, int] = {}
+
+
+class _Ratios:
+    """Sums whose quotients are the values to send. A mean is a ratio over a count."""
+
+    def __init__(self) -> None:
+        self.sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+
+    def add(self, name: str, amount: float, over: float = 1) -> None:
+        if math.isfinite(amount) and math.isfinite(over):
+            pair = self.sums[name]
+            pair[0] += amount
+            pair[1] += over
+
+
+class LoggersSink(Sink):
+    """Sends readings to the Trainer's loggers, averaged over its logging interval."""
+
+    def __init__(self) -> None:
+        self._run: Run | None = None
+        self._lock = threading.Lock()
+        self._ratios = _Ratios()
+        self._latest: dict[str, float] = {}
+
+    def open(self, run: Run) -> None:
+        self._run = run
+
+    def write(self, events: Sequence[Event]) -> None:
+        if self._run is None or self._run.rank != 0:
+            return
+        ratios, latest = _Ratios(), {}
+        for event in events:
+            group = _group(event)
+            if group is None:
+                continue
+            for name in _AVERAGED.get(type(event), ()):
+                if (value := getattr(event, name)) is not None:
+                    ratios.add(f"{group}/{name}", value)
+            for name in _LATEST.get(type(event), ()):
+                if (value := getattr(event, name)) is not None and math.isfinite(value):
+                    latest[f"{group}/{name}"] = float(value)
+            if isinstance(event, StepEvent):
+                wall = sum(getattr(event, name) or 0.0 for name in _WALL_CLOCK)
+                if event.data_wait_s is not None:
+                    ratios.add(f"{group}/data_wait_frac", event.data_wait_s, wall)
+                if event.samples is not None:
+                    ratios.add(f"{group}/samples_per_s", event.samples, wall)
+        with self._lock:  # held for the merge alone, since the training thread takes it too
+            for name, (amount, over) in ratios.sums.items():
+                self._ratios.add(name, amount, over)
+            self._latest.update(latest)
+
+    def forward(self, loggers: Iterable[Any], step: int) -> None:
+        """Sends what has gathered since the last call. Loggers need the training thread."""
+        run = self._run
+        if run is None:
+            return
+        with self._lock:
+            ratios, self._ratios = self._ratios, _Ratios()
+            values, self._latest = self._latest, {}
+        values.update({name: amount / over for name, (amount, over) in ratios.sums.items() if over})
+        if not values:
+            return
+        for logger in loggers:
+            try:
+                # Some loggers add their own keys to the row.
+                logger.log_metrics(dict(values), step=_rising(logger, int(step)))
+            except Exception as error:
+                name = type(logger).__name__
+                message = f"{name} failed with {describe(error)} (training goes on)"
+                run._shared.faults.record("loggers", message, key=name)
+
+
+def _group(event: Event) -> str | None:
+    if isinstance(event, StepEvent):
+        return f"{_PREFIX}/{event.stage}"
+    if isinstance(event, GpuEvent):
+        return f"{_PREFIX}/gpu{event.index}"
+    if isinstance(event, AllocatorEvent):  # readings inside a batch would skew the mean
+        return f"{_PREFIX}/allocator{event.index}" if event.phase is None else None
+    return f"{_PREFIX}/{event.kind}" if isinstance(event, HostEvent | ModelEvent) else None
+
+
+def _rising(logger: object, step: int) -> int:
+    """`step`, or the last one sent to this logger if that was higher."""
+    key = id(logger)
+    if key not in _last_steps:
+        weakref.finalize(logger, _last_steps.pop, key, None)
+    _last_steps[key] = max(step, _last_steps.get(key, step))
+    return _last_steps[key]
