@@ -1,0 +1,261 @@
+"""A read-only view of NVIDIA's driver. The only module that imports pynvml."""
+
+import contextlib
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pynvml
+
+Fields = dict[str, Any]  # of a GpuEvent
+
+_THROTTLE_REASONS = (  # by bit, lowest first
+    "idle",
+    "application_clocks",
+    "power_cap",
+    "hardware_slowdown",
+    "sync_boost",
+    "software_thermal",
+    "hardware_thermal",
+    "power_brake",
+    "display_clock",
+)
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by valueType
+
+
+class DriverError(Exception):
+    """A call failed, and may work later."""
+
+
+class NoDriver(DriverError):
+    """The machine has no NVIDIA driver."""
+
+
+class Unsupported(DriverError):
+    """This GPU, driver or pynvml does not have the call."""
+
+
+class NoPermission(DriverError):
+    """This process may not ask."""
+
+
+class NotFound(DriverError):
+    """The thing asked for does not exist."""
+
+
+class Lost(DriverError):
+    """The GPU fell off the bus or needs a reset, or the driver was replaced."""
+
+
+_ERRORS: dict[int, type[DriverError]] = {
+    3: Unsupported,
+    4: NoPermission,
+    6: NotFound,
+    9: NoDriver,
+    12: NoDriver,
+    13: Unsupported,  # the driver lacks the symbol
+    15: Lost,
+    16: Lost,
+    18: Lost,  # library and kernel module differ
+    25: Unsupported,  # the driver lacks this version of a struct
+}
+
+
+def _failure(code: int) -> DriverError:
+    return _ERRORS.get(code, DriverError)(f"{pynvml.NVMLError(code)}, NVML error {code}")
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    function = getattr(pynvml, name, None)
+    if function is None:
+        raise Unsupported(f"this pynvml has no {name}")
+    try:
+        return function(*arguments)
+    except pynvml.NVMLError as error:
+        raise _failure(error.value) from None
+    except Exception as error:  # pynvml also raises plain exceptions, such as for a garbled name
+        raise DriverError(f"{type(error).__name__}: {error}") from None
+
+
+def _text(name: str, handle: Any) -> str | None:
+    try:
+        text = _call(name, handle)
+    except DriverError:
+        return None
+    return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+
+
+@functools.lru_cache(maxsize=64)
+def _reasons(bits: int) -> tuple[str, ...]:
+    return tuple(name for bit, name in enumerate(_THROTTLE_REASONS) if bits >> bit & 1)
+
+
+class GpuProcess(NamedTuple):
+    pid: int
+    memory_bytes: int | None
+
+
+@dataclass(eq=False)
+class Device:
+    """A GPU or a MIG instance. Each reading raises DriverError when it cannot be had."""
+
+    handle: Any
+    uuid: str | None
+    name: str | None
+    place: str  # tells devices apart even where the driver gives no UUID
+    parent: "Device | None" = None
+
+    def __post_init__(self) -> None:
+        self._board = self.parent.handle if self.parent else self.handle  # has the sensors
+        self._missing: set[str] = set()
+
+    def utilization(self) -> Fields:
+        rates = _call("nvmlDeviceGetUtilizationRates", self._board)
+        return {"util_pct": float(rates.gpu), "memory_util_pct": float(rates.memory)}
+
+    def memory(self) -> Fields:
+        # Version 2 leaves the driver's own reserve out of `used`, as nvidia-smi does.
+        memory = self._newer("nvmlDeviceGetMemoryInfo", self.handle, pynvml.nvmlMemory_v2)
+        if memory is None:
+            memory = _call("nvmlDeviceGetMemoryInfo", self.handle)
+        total = memory.total
+        if not total:
+            raise Unsupported("the GPU has no memory of its own")
+        return {
+            "memory_used_bytes": memory.used,
+            "memory_free_bytes": memory.free,
+            "memory_total_bytes": total,
+        }
+
+    def temperature(self) -> Fields:
+        sensor = pynvml.NVML_TEMPERATURE_GPU
+        celsius = self._newer("nvmlDeviceGetTemperatureV", self._board, sensor)
+        if celsius is None:
+            celsius = _call("nvmlDeviceGetTemperature", self._board, sensor)
+        return {"temperature_c": float(celsius)}
+
+    def memory_temperature(self) -> Fields:
+        field = _call("nvmlDeviceGetFieldValues", self._board, [pynvml.NVML_FI_DEV_MEMORY_TEMP])[0]
+        if code := field.nvmlReturn:  # a failed field raises nothing, and reads as zero
+            raise _failure(code)
+        celsius = getattr(field.value, _VALUE_MEMBERS[field.valueType])
+        if not celsius:
+            raise Unsupported("the memory has no temperature sensor")
+        return {"memory_temperature_c": float(celsius)}
+
+    def fan(self) -> Fields:
+        return {"fan_pct": float(_call("nvmlDeviceGetFanSpeed", self._board))}
+
+    def power(self) -> Fields:
+        return {"power_w": _call("nvmlDeviceGetPowerUsage", self._board) / 1000}
+
+    def power_limit(self) -> Fields:
+        return {"power_limit_w": _call("nvmlDeviceGetEnforcedPowerLimit", self._board) / 1000}
+
+    def energy_counter_j(self) -> float:
+        """Since the driver was loaded."""
+        return int(_call("nvmlDeviceGetTotalEnergyConsumption", self._board)) / 1000
+
+    def clocks(self) -> Fields:
+        return {
+            "sm_clock_mhz": _call("nvmlDeviceGetClockInfo", self._board, pynvml.NVML_CLOCK_SM),
+            "memory_clock_mhz": _call("nvmlDeviceGetClockInfo", self._board, pynvml.NVML_CLOCK_MEM),
+        }
+
+    def max_clock(self) -> Fields:
+        mhz = _call("nvmlDeviceGetMaxClockInfo", self._board, pynvml.NVML_CLOCK_SM)
+        return {"max_sm_clock_mhz": mhz}
+
+    def throttle_reasons(self) -> Fields:
+        bits = self._newer("nvmlDeviceGetCurrentClocksEventReasons", self._board)
+        if bits is None:
+            bits = _call("nvmlDeviceGetCurrentClocksThrottleReasons", self._board)
+        return {"throttle_reasons": _reasons(bits)}
+
+    def ecc_errors(self) -> Fields:
+        def count(error_type: int) -> Any:
+            since = pynvml.NVML_VOLATILE_ECC
+            return _call("nvmlDeviceGetTotalEccErrors", self._board, error_type, since)
+
+        return {
+            "ecc_corrected": count(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+            "ecc_uncorrected": count(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+        }
+
+    def processes(self) -> list[GpuProcess]:
+        listed = self._newer("nvmlDeviceGetComputeRunningProcesses_v3", self.handle)
+        if listed is None:
+            listed = _call("nvmlDeviceGetComputeRunningProcesses_v2", self.handle)
+        # Some 535 drivers write wider records than pynvml reads, which puts zeros in place of ids.
+        if not all(process.pid for process in listed):
+            raise NotFound("the driver's list of processes is garbled")
+        return [GpuProcess(process.pid, process.usedGpuMemory) for process in listed]
+
+    def older_mig_name(self) -> str | None:
+        """How a mask named this instance before driver 470."""
+        if self.parent is not None:
+            with contextlib.suppress(DriverError):
+                gpu_instance = _call("nvmlDeviceGetGpuInstanceId", self.handle)
+                compute_instance = _call("nvmlDeviceGetComputeInstanceId", self.handle)
+                return f"MIG-{self.parent.uuid}/{gpu_instance}/{compute_instance}"
+        return None
+
+    def _newer(self, name: str, *arguments: Any) -> Any:
+        """Tries a call that old drivers lack. None means that the older one is to be used."""
+        if name not in self._missing:
+            try:
+                return _call(name, *arguments)
+            except Unsupported:
+                self._missing.add(name)
+        return None
+
+
+class Machine(NamedTuple):
+    gpus: list[Device | DriverError]  # by PCI address; a broken one keeps its place
+    instances: list[Device]  # of those that are split with MIG
+
+
+def connect() -> Machine:
+    """Lists the GPUs that this process may use. Touches no CUDA context."""
+    # Never shut down: that could end another user's session, or crash a query under way.
+    _call("nvmlInit")
+    machine = Machine([], [])
+    for index in range(_call("nvmlDeviceGetCount")):
+        try:
+            gpu = _device(_call("nvmlDeviceGetHandleByIndex", index), str(index))
+        except NoPermission:
+            continue  # hidden from CUDA too, so it takes no ordinal
+        except DriverError as error:
+            machine.gpus.append(error)
+            continue
+        machine.gpus.append(gpu)
+        machine.instances.extend(_instances(gpu))
+    return machine
+
+
+def _device(handle: Any, place: str, parent: Device | None = None) -> Device:
+    uuid = _text("nvmlDeviceGetUUID", handle)
+    return Device(handle, uuid, _text("nvmlDeviceGetName", handle), uuid or place, parent)
+
+
+def _instances(gpu: Device) -> list[Device]:
+    instances = []
+    with contextlib.suppress(DriverError):
+        enabled, _pending = _call("nvmlDeviceGetMigMode", gpu.handle)
+        for slot in range(_call("nvmlDeviceGetMaxMigDeviceCount", gpu.handle) if enabled else 0):
+            with contextlib.suppress(NotFound, NoPermission):
+                handle = _call("nvmlDeviceGetMigDeviceHandleByIndex", gpu.handle, slot)
+                instances.append(_device(handle, f"{gpu.place}/{slot}", gpu))
+    return instances
+
+
+def _free_lock_after_fork() -> None:
+    # If the poller held pynvml's lock at the fork, the child's own nvmlInit would wait for ever.
+    lock = getattr(pynvml, "libLoadLock", None)
+    if lock is not None and lock.locked():
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_lock_after_fork)
