@@ -18,6 +18,15 @@ class ControlGroup:
     def __init__(self, root: Path = Path("/")) -> None:
         self._memory = _folders(root, "memory")
         self._cpu = _folders(root, "cpu")
+        self._kill_counter = next(
+            (
+                (folder, name)
+                for folder in self._memory
+                for name in ("memory.events", "memory.oom_control")
+                if "oom_kill" in _counts(folder, name)
+            ),
+            None,
+        )
 
     def cpu_quota(self) -> float | None:
         """In cores. A limit on any enclosing group binds too."""
@@ -45,11 +54,7 @@ class ControlGroup:
         return min(limits, key=lambda limit: limit.bytes, default=None)
 
     def oom_kills(self) -> int | None:
-        for folder in self._memory:
-            for name in ("memory.events", "memory.oom_control"):
-                if (kills := _counts(folder, name).get("oom_kill")) is not None:
-                    return kills
-        return None
+        return _counts(*self._kill_counter).get("oom_kill") if self._kill_counter else None
 
 
 def charged_bytes(limit: MemoryLimit) -> int | None:
@@ -71,7 +76,7 @@ def oom_kill_count() -> int | None:
 
 def _folders(root: Path, controller: str) -> list[Path]:
     """This process's group and those that enclose it, innermost first."""
-    paths = {}  # by controller; v2 has the empty name
+    paths: dict[str, str] = {}  # by controller; v2 has the empty name
     for line in _read(root, "proc/self/cgroup").splitlines():
         names, _, path = line.partition(":")[2].partition(":")
         paths |= dict.fromkeys(names.split(","), path)
