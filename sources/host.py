@@ -27,7 +27,7 @@ class HostSource(Source):
     root: the folder that holds `proc` and `sys`.
     """
 
-    interval = 2.0
+    interval = 5.0
 
     def __init__(self, root: str = "/") -> None:
         self._root = Path(root)

@@ -11,7 +11,7 @@ Identity = tuple[int, float]  # a process id and when that process started
 _TRIES = 3
 _EXACT_SHARE = 0.001  # of a core: the most that exact memory readings take in the long run
 _EXACT_RESERVE_S = 0.1  # may be spent at once, so that new workers are measured promptly
-_EXACT_AGE_S = 30.0
+_EXACT_AGE_S = 60.0
 
 
 class ProcessTree:

@@ -323,7 +323,7 @@ def test_between_exact_readings_memory_moves_with_the_heaps(machine):
     machine.start()
     machine.process(ME, parent=1, pss=150 * MIB, heap=70 * MIB)
     assert machine.poll().memory_used_bytes == 110 * MIB
-    assert machine.poll(30).memory_used_bytes == 150 * MIB
+    assert machine.poll(60).memory_used_bytes == 150 * MIB
 
 
 def test_exact_readings_of_a_huge_process_take_a_thousandth_of_the_time(machine, monkeypatch):
@@ -339,7 +339,7 @@ def test_exact_readings_of_a_huge_process_take_a_thousandth_of_the_time(machine,
     began = spent.now
     figures = [machine.poll(20).memory_used_bytes for _ in range(500)]
     assert 9 <= spent.now - began <= 10.6
-    assert set(figures[1:]) == {GIB}
+    assert set(figures[2:]) == {GIB}
 
 
 # Real processes
