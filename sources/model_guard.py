@@ -42,10 +42,8 @@ class MetadataOnly(TorchDispatchMode):
         if reason := self._objection(func, args, kwargs):
             raise Refused(f"state_dict() would {reason} ({func})")
         result = func(*args, **kwargs)
-        if func.namespace == "quantized" and "_unpack" in func.__name__:
+        if func.namespace == "quantized" and func.__name__.startswith("linear_unpack"):
             # Only the shape matters. Pages that are never touched take no memory.
-            if isinstance(result, Tensor):
-                return torch.empty_like(result)
             return (torch.empty_like(result[0]), *result[1:])
         return result
 
@@ -68,5 +66,6 @@ class MetadataOnly(TorchDispatchMode):
                 value = args[position] if position < len(args) else kwargs.get(argument.name)
                 if any(_storage(tensor) in self._storages for tensor in tensors_in(value)):
                     return "change the model"
-        self._copied += sum(tensor.numel() * tensor.element_size() for tensor in inputs)
+        if any("Tensor" in str(result.type) for result in func._schema.returns):
+            self._copied += sum(tensor.numel() * tensor.element_size() for tensor in inputs)
         return "copy the weights" if self._copied > _MOST_COPIED_BYTES else None

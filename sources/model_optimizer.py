@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from trainvitals.sources.model_tensors import size_of, tensors_in
 
@@ -33,16 +32,16 @@ def unwrapped_optimizers(given: Any) -> list[Any]:
         return []
     found = {}
     for optimizer in given if isinstance(given, Sequence) else [given]:
-        while not _master_weights(optimizer):
-            inner = getattr(optimizer, "optimizer", None)
-            if inner is None or inner is optimizer:
-                break
-            optimizer = inner
-        if not isinstance(optimizer, Optimizer) and not hasattr(optimizer, "param_groups"):
+        if not hasattr(optimizer, "param_groups"):
             raise TypeError(
                 "optimizer must be a torch.optim.Optimizer or a sequence of them, "
                 f"not {type(optimizer).__name__}"
             )
+        while not is_deepspeed(optimizer):
+            inner = getattr(optimizer, "optimizer", None)
+            if inner is None or inner is optimizer:
+                break
+            optimizer = inner
         found[id(optimizer)] = optimizer
     return list(found.values())
 
@@ -50,7 +49,7 @@ def unwrapped_optimizers(given: Any) -> list[Any]:
 def state_of(optimizer: Any) -> Mapping[Tensor, Any]:
     """This rank's state. `state_dict()` could be a collective, and indexing would add entries."""
     holder = optimizer.optim if _is_zero_redundancy(optimizer) else optimizer
-    state: Mapping[Tensor, Any] = (holder.optimizer if _master_weights(holder) else holder).state
+    state: Mapping[Tensor, Any] = (holder.optimizer if is_deepspeed(holder) else holder).state
     return state
 
 
@@ -111,6 +110,10 @@ def _common_pattern(state: Mapping[Tensor, Any], parameters: Sequence[Tensor]) -
         if parameter.dim():  # a scalar parameter's moments look like counters
             patterns.add(_Pattern(per_value, scalars))
     return patterns.pop() if len(patterns) == 1 else None
+
+
+def is_deepspeed(optimizer: Any) -> bool:
+    return bool(_master_weights(optimizer))
 
 
 def _is_zero_redundancy(optimizer: Any) -> bool:

@@ -9,7 +9,12 @@ from torch.nn.parameter import is_lazy
 
 from trainvitals.pipeline.events import ModelEvent
 from trainvitals.sources.model_checkpoint import checkpoint_bytes
-from trainvitals.sources.model_optimizer import state_bytes, state_of, unwrapped_optimizers
+from trainvitals.sources.model_optimizer import (
+    is_deepspeed,
+    state_bytes,
+    state_of,
+    unwrapped_optimizers,
+)
 from trainvitals.sources.model_packed import packed_size
 from trainvitals.sources.model_shards import Parameters, find_parameters, with_sharding_wrapper
 from trainvitals.sources.model_tensors import Size, is_distributed, size_of, total
@@ -101,6 +106,8 @@ class Survey:
             sizes = [size_of([p]) for p in found.shaped if p.requires_grad]
             sizes += [piece.size for piece in found.slices if piece.parameter.requires_grad]
             self._set_bytes("gradient", total(sizes))
+            if not found.slices and any(map(is_deepspeed, self._optimizers)):
+                del self._fields["local_gradient_bytes"]  # ZeRO-2 splits them out of sight
 
     def _count_optimizer_state(self) -> None:
         sliced = {id(piece.parameter): piece.size.values for piece in self._found.slices}
@@ -121,7 +128,7 @@ class Survey:
 def _name(model: Module) -> str:
     while True:
         wrapped = (_WRAPPED_MODULE.get(base.__name__) for base in type(model).__mro__)
-        inner = model._modules.get(next(filter(None, wrapped), ""))
+        inner = dict(model._modules.items()).get(next(filter(None, wrapped), ""))
         if inner is None:
             break
         model = inner

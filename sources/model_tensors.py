@@ -81,9 +81,8 @@ def _special_size(tensor: Any) -> Size | None:
         each = local.whole_bytes / local.values if local.values else tensor.element_size()
         return Size(values, round(values * each), local.local_bytes)
     if (state := getattr(tensor, "quant_state", None)) is not None:  # bitsandbytes, 4-bit
-        parts = [tensor, state.absmax, state.code, state.offset]
-        if state.state2 is not None:
-            parts += [state.state2.absmax, state.state2.code]
+        nested = getattr(state, "state2", None)  # the scales may be quantised in their turn
+        parts = [tensor, vars(state), getattr(nested, "__dict__", None)]
         return _stored(math.prod(state.shape), tensor, sum(p.nbytes for p in tensors_in(parts)))
     if isinstance(scales := getattr(tensor, "SCB", None), Tensor):  # bitsandbytes, 8-bit
         return _stored(values, tensor, tensor.nbytes + scales.nbytes)
