@@ -14,35 +14,36 @@ _LONGEST_ACCUMULATION = 128  # batches read while waiting for the first optimize
 _GROWTH = 1.01  # data sorted by length would otherwise have every batch read
 
 
+def _cuda() -> Any:
+    return sys.modules.get("torch.cuda")
+
+
 class CudaAllocator:
     """Read-only access that neither imports torch nor initialises CUDA."""
 
-    def _cuda(self) -> Any:
-        return sys.modules.get("torch.cuda")
-
     def ready(self) -> bool:
         # Another thread may be half-way through importing torch.
-        initialised = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+        initialised = getattr(_cuda(), "is_initialized", None)
         return initialised is not None and bool(initialised())
 
     def devices(self) -> range:
-        return range(self._cuda().device_count())
+        return range(_cuda().device_count())
 
     def current_device(self) -> int:
-        return int(self._cuda().current_device())
+        return int(_cuda().current_device())
 
     def statistics(self, device: int) -> dict[str, Any]:
-        return dict(self._cuda().memory_stats_as_nested_dict(device))
+        return dict(_cuda().memory_stats_as_nested_dict(device))
 
     def limit(self, device: int) -> int:
-        cuda = self._cuda()
+        cuda = _cuda()
         fraction = getattr(cuda, "get_per_process_memory_fraction", None)  # since torch 2.6
         total = cuda.get_device_properties(device).total_memory
         return int(total * (1 if fraction is None else fraction(device)))
 
     def blocks(self, device: int) -> set[tuple[int, int]]:
         """The address and size of each live allocation."""
-        cuda = self._cuda()
+        cuda = _cuda()
         if cuda.get_allocator_backend() != "native":
             return set()
         return {

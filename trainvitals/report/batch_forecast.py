@@ -92,7 +92,7 @@ class _Attempt:
             return
         if event.phase == "start":
             self._open = None
-            if event.stage in ("train", "val") and event.samples and event.samples > 0:
+            if event.stage and event.samples and event.samples > 0:
                 self._open = Batch(event.stage, event.samples, max(0, event.elements or 0) or None)
         batch = self._open
         if batch is None or event.stage != batch.stage:

@@ -13,6 +13,7 @@ from trainvitals.pipeline.events import AllocatorEvent, ModelEvent
 
 _MOST_INPUT_BYTES = 16  # for each element of the batch's first tensor, with its targets and masks
 _USUAL_INPUT_BYTES = 8
+_TIGHT_ENOUGH = 1.1  # a measured bound this close to an estimate is preferred to it
 _MOST_CHURN = 3  # a forward pass that keeps less of what it allocates is recomputed in backward
 
 
@@ -76,12 +77,14 @@ class BatchMemory:
         self._model = model
         self._gradients = (model and model.local_gradient_bytes) or 0
         self._input = self._input_bytes()
-        self._floor = first.start.allocated - self._input
+        self._floor = self._resident_bytes() - self._input
         self._state = self._state_bytes(training)
         self._fixed = self._floor + self._state + self._gradients
         self.estimated = False  # gradients hid the backward pass's own peak
         self.bounded = False  # something else hid it, and its peak stands in
+        self._forward_need = self._need_of_first_forward()
         self._first_need = self._need_of_first()
+        self._gradients_stay = self._keeps_gradients(training)
 
         self.batch_size = max(batch.samples for batch in training)
         # A small last batch would multiply its fixed costs, so it only shows how long samples get.
@@ -93,9 +96,9 @@ class BatchMemory:
 
         held = min(self._held() / first.size * longest, per_sample)
         self.demands = [
-            Demand("training", self._fixed, per_sample),
+            *self._training(per_sample),
             Demand("optimizer", max(0, round(peak - held * self.batch_size)), held),
-            *(self._evaluation(batch) for batch in batches if batch.stage != "train"),
+            *(self._evaluation(batch) for batch in batches if batch.stage == "val"),
             *self._unexplained(batches, peak, per_sample),
         ]
 
@@ -112,6 +115,14 @@ class BatchMemory:
         if other <= plausible or first.elements is None:
             return min(other, plausible)
         return _USUAL_INPUT_BYTES * first.elements
+
+    def _resident_bytes(self) -> int:
+        """What the first batch starts with, less any gradients left by earlier training."""
+        readings = self._first.readings
+        with_gradients = readings.get("backward") or readings.get("optimizer")
+        if with_gradients is None:
+            return self._first.start.allocated
+        return min(self._first.start.allocated, with_gradients.allocated - self._gradients)
 
     def _state_bytes(self, training: Sequence[Batch]) -> int:
         """What stays allocated from one step to the next, and was not there for the first."""
@@ -135,21 +146,24 @@ class BatchMemory:
             return self._input
         return max(self._input, backward.allocated - self._floor - self._gradients)
 
+    def _need_of_first_forward(self) -> int | None:
+        first = self._first
+        forward = first.readings.get("forward")
+        if forward is None or forward.peak == first.start.peak or first.several_passes:
+            return None
+        # The outputs of one batch may be held during the next one's forward pass.
+        return forward.peak - self._floor + self._held() - self._input
+
     def _need_of_first(self) -> int:
         first = self._first
-        start, forward, after = first.start, first.readings.get("forward"), first.after_backward
-        # The outputs of one batch may be held during the next one's forward pass.
-        outputs = self._held() - self._input
-        forward_need = 0
-        if forward is not None and forward.peak > start.peak and not first.several_passes:
-            forward_need = forward.peak - self._floor + outputs
+        start, after, forward_need = first.start, first.after_backward, self._forward_need or 0
         bound = max(after.peak - self._floor, forward_need)
         estimate = self._estimate()
         if estimate is not None:
             estimate = max(estimate, forward_need)
             rose = "backward" in first.readings and after.peak > start.peak
             disproved = rose and after.peak - self._floor - self._gradients > estimate
-            if estimate < bound and not disproved:
+            if bound > _TIGHT_ENOUGH * estimate and not disproved:
                 self.estimated = True
                 return estimate
         self.bounded = (
@@ -172,6 +186,27 @@ class BatchMemory:
             return None
         return forward.allocated - self._floor + 2 * first.largest_tensor
 
+    def _keeps_gradients(self, training: Sequence[Batch]) -> bool:
+        """Whether a backward pass may begin with gradients in place, as under accumulation."""
+        first = self._first
+        complete = all({"forward", "optimizer"} <= batch.readings.keys() for batch in training)
+        if len(training) < 2 or not complete or any(batch.several_passes for batch in training):
+            return True
+        alike = min(training[1:], key=lambda batch: abs(batch.size - first.size))
+        expected = (first.readings["forward"].allocated - self._floor) * alike.size / first.size
+        found = alike.readings["forward"].allocated - self._floor - self._state
+        return found - expected > self._gradients / 2
+
+    def _training(self, per_sample: float) -> list[Demand]:
+        if self._gradients_stay or self.estimated or self._forward_need is None:
+            return [Demand("training", self._fixed, per_sample)]
+        # Backward's measured peak holds the gradients made by then, and no others. Forward may
+        # run before those of the previous step are released.
+        return [
+            Demand("training", self._fixed - self._gradients, per_sample),
+            Demand("training", self._fixed, per_sample * self._forward_need / self._first_need),
+        ]
+
     def _need(self, batch: Batch) -> float:
         """The bytes of a training batch's peak that grow with it."""
         first = self._first
@@ -184,14 +219,16 @@ class BatchMemory:
             # gradients may or may not have been released by now.
             first_kept = max(1, first_forward.allocated - self._floor)
             kept = forward.allocated - self._floor - self._state
-            options = (kept / first_kept, (kept - self._gradients) / first_kept)
+            options = (kept / first_kept, (kept - self._gradients_stay * self._gradients) / first_kept)
             scale = max(scale, min(options, key=lambda option: abs(option - scale)))
         need = self._first_need * scale
         peak = batch.after_backward.peak
         if "backward" in batch.readings and peak > batch.start.peak and not batch.several_passes:
-            # Adding a gradient to an existing one takes a temporary, which does not grow.
-            if peak - self._fixed - self._gradients > need:
-                return peak - self._floor - self._state
+            measured = peak - self._floor - self._state
+            # Adding to gradients that are in place takes temporaries, which do not grow.
+            doubt = self._gradients * (self.estimated + self._gradients_stay)
+            if measured - doubt > need:
+                return measured
         return min(need, max(peak - self._floor, self._first_need * batch.size / first.size))
 
     def _evaluation(self, batch: Batch) -> Demand:
