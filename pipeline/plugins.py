@@ -24,6 +24,12 @@ class Shared:
     last_batch: StepEvent | None = None
     gpus: dict[int, GpuEvent] = field(default_factory=dict)  # the latest poll, by index
 
+    def own_gpu(self) -> GpuEvent | None:
+        """The latest poll of the GPU that this rank trains on or, failing that, of its first."""
+        if self.device is None:
+            return self.gpus[min(self.gpus)] if self.gpus else None
+        return self.gpus.get(self.device)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Run:

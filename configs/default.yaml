@@ -1,0 +1,12 @@
+# What you get with no configuration. A section that you leave out is taken from here.
+sources:
+  nvml:       # this job's GPUs
+  host:       # this job's CPUs, memory and disk reads
+  allocator:  # PyTorch's CUDA allocator, for the batch-size forecast
+  batch:      # the timing of every batch
+  model:      # the model's size
+  watchdog:   # every thread's stack, if batches stop coming
+sinks:
+  csv:
+  jsonl:      # the record that `trainvitals report` reads
+  tensorboard:

@@ -1,0 +1,6 @@
+# The least that `trainvitals report` needs to say whether the GPU waits for data.
+sources:
+  nvml: {interval: 5s}
+  batch:
+sinks:
+  jsonl:

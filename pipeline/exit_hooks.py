@@ -1,0 +1,55 @@
+"""Closes whatever is still open when the process exits, and disowns it in a forked child."""
+
+import atexit
+import contextlib
+import os
+import sys
+from typing import Protocol
+
+
+class Recording(Protocol):
+    def close(self, error: BaseException | None) -> None: ...
+    def disown(self) -> None: ...
+
+
+_open: dict[Recording, None] = {}
+_inherited: list[Recording] = []  # kept alive, so that no finaliser touches the parent's files
+_finalised_in: set[int] = set()
+
+
+def remember(recording: Recording) -> None:
+    _open[recording] = None
+    # A forked multiprocessing child skips atexit, but runs that module's finalisers.
+    util = sys.modules.get("multiprocessing.util")
+    if util is not None and os.getpid() not in _finalised_in:
+        _finalised_in.add(os.getpid())
+        util.Finalize(None, _close_all, exitpriority=0)
+
+
+def forget(recording: Recording) -> None:
+    _open.pop(recording, None)
+
+
+def _close_all() -> None:
+    interactive = hasattr(sys, "ps1") or ("IPython" in sys.modules and _in_ipython())
+    error = sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None))
+    for recording in reversed(list(_open)):
+        with contextlib.suppress(Exception):
+            recording.close(error)
+
+
+def _in_ipython() -> bool:
+    """There, the last exception is some earlier cell's, and not why the process ends."""
+    return sys.modules["IPython"].get_ipython() is not None
+
+
+def _disown_all() -> None:
+    _inherited.extend(_open)
+    for recording in _open:
+        recording.disown()
+    _open.clear()
+
+
+atexit.register(_close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
