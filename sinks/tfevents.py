@@ -1,0 +1,83 @@
+"""TensorBoard's file format: protocol buffers in checksummed records.
+
+Written directly, since packing a row into a cached layout is many times cheaper than building the
+same message through the protobuf library, and needs no TensorBoard on the training machine.
+"""
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from google_crc32c import value as crc32c
+
+_pack_time = struct.Struct("<BdB").pack  # Event.wall_time, then the key of Event.step
+_pack_checksum = struct.Struct("<I").pack
+_LARGEST_FLOAT32 = 3.4028234663852886e38
+
+
+def _varint(number: int) -> bytes:
+    number &= 2**64 - 1
+    digits = []
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes((*digits, number))
+
+
+def _field(number: int, payload: bytes, more_to_come: int = 0) -> bytes:
+    return _varint(number << 3 | 2) + _varint(len(payload) + more_to_come) + payload
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = crc32c(data)
+    return _pack_checksum(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+@lru_cache(maxsize=1024)
+def _length_prefix(length: int) -> bytes:
+    packed = struct.pack("<Q", length)
+    return packed + _checksum(packed)
+
+
+def record(time: float, step: int, content: bytes) -> bytes:
+    event = _pack_time(0x09, time, 0x10) + _varint(step) + content
+    return _length_prefix(len(event)) + event + _checksum(event)
+
+
+FILE_VERSION = _field(3, b"brain.Event:2")
+SESSION_START = _field(7, b"\x08\x01")  # readers forget earlier points at or after its step
+
+
+def text_summary(tag: str, text: str) -> bytes:
+    # Indented, so that TensorBoard shows it as it is and not as Markdown.
+    verbatim = "\n".join("    " + line for line in text.splitlines())
+    tensor = b"\x08\x07" + _field(2, b"") + _field(8, _utf8(verbatim))
+    metadata = _field(1, _field(1, b"text"))
+    return _field(5, _field(1, _field(1, _utf8(tag)) + _field(9, metadata) + _field(8, tensor)))
+
+
+class ScalarSummary:
+    """Packs one number for each of a fixed list of tags."""
+
+    def __init__(self, tags: Sequence[str]) -> None:
+        heads = [_field(1, _field(1, _utf8(tag)) + b"\x15", more_to_come=4) for tag in tags]
+        heads[0] = _field(5, heads[0], more_to_come=sum(map(len, heads[1:])) + 4 * len(heads))
+        self._pack = struct.Struct("<" + "".join(f"{len(head)}sf" for head in heads)).pack
+        self._arguments: list[Any] = [part for head in heads for part in (head, 0.0)]
+
+    def pack(self, numbers: Sequence[float]) -> bytes:
+        self._arguments[1::2] = numbers
+        try:
+            return self._pack(*self._arguments)
+        except (OverflowError, struct.error):  # the format has only 32-bit floats
+            self._arguments[1::2] = [
+                (math.inf if n > 0 else -math.inf) if abs(n) > _LARGEST_FLOAT32 else n
+                for n in numbers
+            ]
+            return self._pack(*self._arguments)
