@@ -1,0 +1,54 @@
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_LAUNCHERS = (
+    "SLURM_",
+    "TORCHELASTIC_",
+    "OMPI_",
+    "MASTER_",
+    "TRAINVITALS_DIR",
+    "TRAINVITALS_CONFIG",
+)
+_RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK")
+
+
+def pytest_configure():
+    """The tests may themselves run inside a cluster job."""
+    for name in list(os.environ):
+        if name.startswith(_LAUNCHERS) or name in _RANKS:
+            del os.environ[name]
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch, request):
+    """Whatever a test writes to a default place lands in its own folder."""
+    monkeypatch.chdir(tmp_path)
+    checkout = str(request.config.rootpath)
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join(filter(None, [checkout, os.getenv("PYTHONPATH")]))
+    )
+    yield
+    if exit_hooks := sys.modules.get("trainvitals.pipeline.exit_hooks"):
+        exit_hooks._close_all()

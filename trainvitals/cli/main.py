@@ -1,0 +1,82 @@
+"""Parses the command line. Each command's module loads only when it is chosen."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from trainvitals import __version__
+from trainvitals.pipeline.faults import ConfigError, say
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text.removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, got {text!r}")
+    return seconds
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trainvitals", description="Telemetry for PyTorch and Lightning training."
+    )
+    parser.add_argument("--version", action="version", version=f"trainvitals {__version__}")
+    commands = parser.add_subparsers(dest="name", metavar="COMMAND")
+
+    def command(name: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=purpose, description=purpose, usage=usage, allow_abbrev=False
+        )
+
+    demo = command("demo", "train a small model that is starved for data, then fix it")
+    demo.add_argument("--dir", help="where to put the two runs (default: a new folder in vitals/)")
+
+    usage = "%(prog)s [-c CONFIG] [--dir DIR] -- CMD ..."
+    run = command("run", "watch any command, with no change to its code", usage)
+    run.add_argument("-c", "--config", help="a YAML file, or the name of a shipped one")
+    run.add_argument("--dir", help="the run directory (default: a new folder in vitals/)")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD", help="what to run")
+
+    validate = command("validate", "check a configuration and print its wiring")
+    validate.add_argument("config", help="a YAML file, or the name of a shipped one")
+
+    report = command("report", "say what happened in a run, and what to change")
+    report.add_argument("dir", type=Path, help="the run directory")
+    report.add_argument("--json", action="store_true", help="print JSON")
+    report.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")
+
+    compare = command("compare", "show runs side by side")
+    compare.add_argument("dirs", type=Path, nargs="+", metavar="dir", help="two or more runs")
+    compare.add_argument("--json", action="store_true", help="print JSON")
+
+    top = command("top", "follow a run live, from any machine that sees its folder")
+    top.add_argument("dir", type=Path, help="the run directory")
+    top.add_argument("--interval", type=_seconds, default=2.0, help="seconds between refreshes")
+    top.add_argument("--once", action="store_true", help="print one view and exit")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    if args.name is None:
+        parser.print_help(sys.stderr)
+        return 2
+    try:
+        status: int = import_module(f"trainvitals.cli.{args.name}").run(args)
+        sys.stdout.flush()
+    except ConfigError as error:
+        say(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as into `head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

@@ -1,0 +1,61 @@
+"""`trainvitals run`: records the GPUs and the process tree of any command."""
+
+import argparse
+import os
+import shlex
+import shutil
+
+import msgspec
+
+from trainvitals.cli.child import Child, die_as_the_child_did
+from trainvitals.pipeline.config import config_file
+from trainvitals.pipeline.ending import ending_of_exit_code
+from trainvitals.pipeline.faults import ConfigError, say
+from trainvitals.pipeline.launch import CONFIG_VARIABLE, DIR_VARIABLE, detect_launch
+from trainvitals.pipeline.placement import claim
+from trainvitals.pipeline.plugins import Shared
+from trainvitals.pipeline.runtime import Runtime
+from trainvitals.sources.cgroup import oom_kill_count
+from trainvitals.wiring import configure, gaps_for_report
+
+_NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # as a shell has them
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise ConfigError("give a command to watch: trainvitals run -- python train.py")
+    config = configure(args.config, args.dir)
+    if shutil.which(command[0]) is None:
+        exists = os.path.exists(command[0])
+        say(f"{command[0]}: {'cannot be executed' if exists else 'command not found'}")
+        return _CANNOT_EXECUTE if exists else _NOT_FOUND
+
+    child = Child()
+    launch = detect_launch()
+    shared = Shared(launcher=True)
+    runtime = Runtime(config, launch, shared, lambda: claim(launch, config.dir, launcher=True))
+    runtime.start(command)
+    root = runtime.place.root
+    if launch.rank == 0:
+        for line in (f"recording to {root}", *gaps_for_report(config)):
+            say(line)
+    environment = {**os.environ, DIR_VARIABLE: str(root)}
+    if args.config is not None:
+        environment[CONFIG_VARIABLE] = str(config_file(args.config))
+
+    kills_before = oom_kill_count()
+    try:
+        status = child.run(command, environment)
+    except OSError as error:
+        say(f"{command[0]}: {error.strerror}")
+        status = _CANNOT_EXECUTE
+    ending = ending_of_exit_code(status)
+    if status and kills_before is not None and (kills := oom_kill_count()) is not None:
+        ending = msgspec.structs.replace(ending, oom_killed=kills > kills_before)
+    runtime.close(ending)
+    if launch.rank == 0 and config.summary:
+        say(f"see what happened: trainvitals report {shlex.quote(str(root))}")
+    if status < 0:
+        die_as_the_child_did(-status)
+    return status if status >= 0 else 128 - status
