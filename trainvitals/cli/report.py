@@ -1,0 +1,30 @@
+"""`trainvitals report`: what happened, and what to change."""
+
+import argparse
+
+from trainvitals.pipeline.faults import say
+from trainvitals.report import terminal
+from trainvitals.report.analysis import analyse
+from trainvitals.report.locate import find_run
+from trainvitals.report.page import check_destination, write_page
+from trainvitals.report.reader import read_history
+from trainvitals.report.text import print_report
+
+
+def run(args: argparse.Namespace) -> int:
+    root = find_run(args.dir)
+    if args.html:
+        check_destination(args.html)
+    with terminal.progress() as progress:
+        history = read_history(root, progress, chart_metrics=args.html is not None)
+    report = analyse(history)
+    if args.json:
+        terminal.print_json(report)
+        for problem in report.problems:
+            say(problem)
+    else:
+        print_report(report, terminal.console())
+    if args.html:
+        write_page(args.html, report, history)
+        say(f"wrote {args.html}")
+    return 0

@@ -1,0 +1,130 @@
+"""Reads an events.jsonl as it grows, and keeps what is readable of a damaged one."""
+
+import codecs
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Union
+
+import msgspec
+
+from trainvitals.pipeline.encoding import NON_FINITE
+from trainvitals.pipeline.events import BUILT_IN_EVENTS, BUILT_IN_KINDS, Event
+from trainvitals.report.units import one_line, plural
+
+_CHUNK_BYTES = 1 << 18  # its events stay in the CPU's cache
+_LONGEST_LINE_BYTES = 1 << 24
+_MOST_KINDS = 5
+_ANY_EVENT: Any = Union[BUILT_IN_EVENTS]  # noqa: UP007 - built from a tuple
+_decoder = msgspec.json.Decoder(_ANY_EVENT)
+_BAD_JSON = (msgspec.MsgspecError, ValueError, RecursionError)
+
+
+class EventFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.offset = 0
+        self._lines = 0
+        self._corrupt = 0
+        self._first_corrupt = ""
+        self._unknown: Counter[str] = Counter()
+        self._torn = False
+        self._failure: str | None = None
+
+    def size(self) -> int:
+        try:
+            return self.path.stat().st_size
+        except OSError:
+            return 0
+
+    def read(self, *, finished: bool) -> Iterator[list[Event]]:
+        """New events, a chunk at a time. A last line without its end waits, unless `finished`."""
+        self._failure, self._torn = None, False
+        try:
+            if not self.path.is_file():
+                self._failure = "is missing; the report needs the jsonl sink"
+                return
+            with self.path.open("rb") as file:
+                head = file.read(len(codecs.BOM_UTF8))
+                if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                    self._failure = "was saved as UTF-16; convert it to UTF-8"
+                    return
+                if head == codecs.BOM_UTF8:
+                    self.offset = self.offset or len(head)
+                end = os.fstat(file.fileno()).st_size  # a fast writer must not keep us here
+                file.seek(self.offset)
+                while self.offset < end and (data := file.read(_CHUNK_BYTES)):
+                    rest = file.readline(_LONGEST_LINE_BYTES)
+                    data += rest
+                    whole = len(data) if len(rest) == _LONGEST_LINE_BYTES else data.rfind(b"\n") + 1
+                    self.offset += whole
+                    yield self._decode(data[:whole])
+                    if whole < len(data):
+                        yield self._last_line(data[whole:]) if finished else []
+                        return
+        except OSError as error:
+            self._failure = f"cannot be read: {error.strerror}"
+
+    def _last_line(self, line: bytes) -> list[Event]:
+        try:
+            event = _decoder.decode(line)
+        except _BAD_JSON:
+            self._torn = bool(line.strip())
+            return []
+        self.offset += len(line)
+        return [event]
+
+    def _decode(self, data: bytes) -> list[Event]:
+        try:
+            events = _decoder.decode_lines(data)
+            self._lines += data.count(b"\n")
+        except _BAD_JSON:
+            events = []
+            for line in data.splitlines():
+                self._lines += 1
+                try:
+                    events.append(_decoder.decode(line))
+                except _BAD_JSON:
+                    events += self._salvage(line)
+        return events
+
+    def _salvage(self, line: bytes) -> list[Event]:
+        # A crash can leave a hole of zeros, and joined files a byte order mark, before a line.
+        line = line.strip(b"\0 \t").removeprefix(codecs.BOM_UTF8)
+        if not line:
+            return []
+        try:
+            fields = msgspec.json.decode(line, type=dict[str, Any])
+            kind = fields.get("kind")
+            if isinstance(kind, str) and kind not in BUILT_IN_KINDS:
+                listed = kind in self._unknown or len(self._unknown) < _MOST_KINDS
+                self._unknown[kind if listed else "..."] += 1
+                return []
+            measured = {
+                name: value
+                for name, value in fields.items()
+                if not (isinstance(value, str) and value in NON_FINITE)
+            }
+            return [msgspec.convert(measured, _ANY_EVENT)]
+        except _BAD_JSON as error:
+            self._corrupt += 1
+            self._first_corrupt = self._first_corrupt or f"line {self._lines}: {error}"
+            return []
+
+    def problems(self) -> list[str]:
+        found = [self._failure] if self._failure else []
+        if self._corrupt:
+            found.append(
+                f"has {plural(self._corrupt, 'corrupt line')}, skipped "
+                f"({'the first is ' * (self._corrupt > 1)}{one_line(self._first_corrupt, 200)})"
+            )
+        if self._torn:
+            found.append(f"ends in a line that was cut short (line {self._lines + 1}), skipped")
+        if self._unknown:
+            kinds = ", ".join(one_line(kind, 40) for kind in self._unknown)
+            found.append(
+                f"has {plural(self._unknown.total(), 'event')} of a kind unknown to the report, "
+                f"skipped ({kinds})"
+            )
+        return found

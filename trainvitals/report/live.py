@@ -1,0 +1,121 @@
+"""The report's analysis, run beside training on one rank's events."""
+
+import shlex
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trainvitals.pipeline.events import Event, FindingEvent
+from trainvitals.pipeline.plugins import Run, Sink
+from trainvitals.report.analysis import tightest_forecast
+from trainvitals.report.findings import resource_findings
+from trainvitals.report.hardware import Hardware
+from trainvitals.report.history import Folder, History
+from trainvitals.report.pace import Pace
+from trainvitals.report.results import Finding
+from trainvitals.report.sentences import VERDICT_NAMES, forecast_line, pace_line
+from trainvitals.report.units import one_line, percent
+from trainvitals.report.verdict import Judgement, judge
+
+_JUDGE_EVERY_S = 60.0
+_MOST_PENDING = 512  # analysed in about half a millisecond, so training is not held up
+_PATIENCE_S = 600.0  # a GPU is rightly idle while a job loads its data and compiles
+_EARLY_CODES = frozenset({"idle_gpu", "host_memory_creep", "gpu_memory_creep"})
+
+
+class LiveAnalysis(Sink):
+    """Publishes each finding once, when it becomes evident, and sums up at the end."""
+
+    def __init__(self, publish: Callable[[FindingEvent], object]) -> None:
+        self._publish = publish
+        self._lock = threading.Lock()
+        self._run = Run(dir=Path())
+        self._folder = Folder(live=True)
+        self._pending: list[Event] = []
+        self._published: set[str] = set()
+        self._next_judgement: float | None = None
+
+    def open(self, run: Run) -> None:
+        self._run = run
+        self._folder.rank = run.rank
+
+    def write(self, events: Sequence[Event]) -> None:
+        if not events:
+            return
+        with self._lock:
+            self._pending += events
+            now = events[-1].time
+            if self._next_judgement is None:
+                self._next_judgement = now + _JUDGE_EVERY_S
+            if now < self._next_judgement:
+                if len(self._pending) >= _MOST_PENDING:
+                    self._catch_up()
+                return
+            self._next_judgement = now + _JUDGE_EVERY_S
+            history, _, _, findings = self._assess()
+            if sum(stay.wall_s for stay in history.stays) < _PATIENCE_S and not history.judged:
+                findings = [found for found in findings if found.code not in _EARLY_CODES]
+            fresh = self._unpublished(history, findings)
+        for event in fresh:
+            self._publish(event)
+
+    def conclude(self) -> str:
+        """Publishes the remaining findings, and returns the lines to print."""
+        with self._lock:
+            history, pace, judgement, findings = self._assess()
+            fresh = self._unpublished(history, findings)
+            lines = self._summary(history, pace, judgement, findings) if history.judged else []
+        for event in fresh:
+            self._publish(event)
+        return "\n".join(map(one_line, lines))
+
+    def _catch_up(self) -> None:
+        events, self._pending = self._pending, []
+        self._folder.extend(events)
+
+    def _assess(self) -> tuple[History, Pace, Judgement, list[Finding]]:
+        self._catch_up()
+        history = History(self._run.dir, [self._folder])
+        pace, hardware = Pace(history), Hardware(history)
+        pace.world_size = max(pace.world_size, self._run.world_size)
+        judgement = judge(history, pace, hardware)
+        return history, pace, judgement, judgement.findings + resource_findings(history, hardware)
+
+    def _unpublished(self, history: History, findings: Sequence[Finding]) -> list[FindingEvent]:
+        fresh = [finding for finding in findings if finding.code not in self._published]
+        self._published.update(finding.code for finding in fresh)
+        return [
+            FindingEvent(
+                rank=self._run.rank,
+                attempt=self._run.attempt,
+                step=history.main[0].last_step,
+                code=finding.code,
+                severity=finding.severity,
+                message=finding.message,
+                action=finding.action,
+                evidence=finding.evidence,
+            )
+            for finding in fresh
+        ]
+
+    def _summary(
+        self, history: History, pace: Pace, judgement: Judgement, findings: Sequence[Finding]
+    ) -> list[str]:
+        speed = pace_line(pace.samples_per_s, pace.step_time())
+        root = self._run.dir.parent if self._run.rank else self._run.dir
+        command = f"trainvitals report {shlex.quote(str(root))}"
+        if pace.world_size > 1:
+            lines = [f"Rank {self._run.rank} of {pace.world_size}: {speed}"] if speed else []
+            if lines and pace.all.data_wait_frac is not None:
+                lines[0] += f"; data wait {percent(pace.all.data_wait_frac)}"
+            # Another rank may be the cause, or fare worse, so advice on the loader has to wait.
+            findings = [finding for finding in findings if finding.code != "starved"]
+            last = f"For the verdict on all ranks: {command}"
+        else:
+            lines = [f"{VERDICT_NAMES[judgement.verdict]}. {judgement.summary}"]
+            lines += filter(None, (judgement.advice if pace.enough else None, speed))
+            if forecast := tightest_forecast(history.main):
+                lines.append(forecast_line(forecast))
+            findings = [finding for finding in findings if finding.message != judgement.summary]
+            last = f"Full report: {command}"
+        return [*lines, *(f"{found.message} {found.action}" for found in findings), last]

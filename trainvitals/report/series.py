@@ -1,0 +1,123 @@
+"""Readings over time in bounded memory, and whether they climb."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+_TREND_PARTS = 4
+_FEWEST_BUCKETS = 8
+_SHORTEST_TREND_S = 30.0
+_WINDOWS = (0.3, 0.8)  # the latest shares of the readings in which to look for a climb
+
+
+@dataclass(slots=True)
+class Bucket:
+    """Consecutive readings. Its extremes are kept, so merging never loses a spike."""
+
+    start: float
+    end: float
+    count: int
+    total: float
+    low: float
+    high: float
+
+    @property
+    def middle(self) -> float:
+        return (self.start + self.end) / 2
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    def absorb(self, later: "Bucket") -> None:
+        self.end = later.end
+        self.count += later.count
+        self.total += later.total
+        self.low = min(self.low, later.low)
+        self.high = max(self.high, later.high)
+
+
+class Series:
+    """At most `resolution` buckets, which double in width whenever they run out."""
+
+    def __init__(self, resolution: int) -> None:
+        self.buckets: list[Bucket] = []
+        self.last: float | None = None
+        self._resolution = resolution + resolution % 2
+        self._width = 1
+
+    def extend(self, places: Sequence[float], readings: Sequence[float | None]) -> None:
+        """Takes readings with their times or steps, skipping those that are absent."""
+        values = [value for value in readings if value is not None]
+        if not values:
+            return
+        if len(values) < len(readings):
+            places = [at for at, value in zip(places, readings, strict=True) if value is not None]
+        self.last = values[-1]
+        taken = 0
+        while taken < len(values):
+            room = self._width - self.buckets[-1].count if self.buckets else 0
+            if not room and len(self.buckets) == self._resolution:
+                self._halve()
+            part = values[taken : taken + (room or self._width)]
+            end = places[taken + len(part) - 1]
+            bucket = Bucket(places[taken], end, len(part), sum(part), min(part), max(part))
+            if room:
+                self.buckets[-1].absorb(bucket)
+            else:
+                self.buckets.append(bucket)
+            taken += len(part)
+
+    def _halve(self) -> None:
+        for first, second in zip(self.buckets[::2], self.buckets[1::2], strict=True):
+            first.absorb(second)
+        self.buckets = self.buckets[::2]
+        self._width *= 2
+
+    @property
+    def count(self) -> int:
+        return sum(bucket.count for bucket in self.buckets)
+
+    @property
+    def peak(self) -> float | None:
+        return max((bucket.high for bucket in self.buckets), default=None)
+
+    def mean(self, window: tuple[float, float] | None = None) -> float | None:
+        """Of the readings within `window` or, if it holds none, of all."""
+        inside = [b for b in self.buckets if window and window[0] <= b.middle <= window[1]]
+        buckets = inside or self.buckets
+        count = sum(bucket.count for bucket in buckets)
+        return sum(bucket.total for bucket in buckets) / count if count else None
+
+
+@dataclass(frozen=True)
+class Climb:
+    per_s: float
+    span_s: float
+
+
+def steady_climb(series: Series, since: float) -> Climb | None:
+    """The rate at which the floor of the readings still rises, if it rises throughout.
+
+    Looking at floors ignores a saw-tooth, and asking for a rise in every part ignores one jump
+    and a cache that fills up.
+    """
+    buckets = [bucket for bucket in series.buckets if bucket.start >= since]
+    for share in _WINDOWS:
+        window = buckets[round(len(buckets) * (1 - share)) :]
+        if len(window) < _FEWEST_BUCKETS:
+            continue
+        span_s = window[-1].end - window[0].start
+        edges = [len(window) * part // _TREND_PARTS for part in range(_TREND_PARTS + 1)]
+        floors = [min(window[a:b], key=lambda bucket: bucket.low) for a, b in pairwise(edges)]
+        if span_s < _SHORTEST_TREND_S or any(b.start <= a.start for a, b in pairwise(floors)):
+            continue
+        rates = [(b.low - a.low) / (b.start - a.start) for a, b in pairwise(floors)]
+        rate = fmean(rates)
+        last_part = window[edges[-2] :]
+        # A saw-tooth's last tooth, or a level reached in the last part, ends below this.
+        expected = floors[-1].low + rate * (window[-1].start - floors[-1].start) / 2
+        if rate > 0 and min(rates) > rate * 0.6 and max(b.high for b in last_part) >= expected:
+            return Climb(rate, span_s)
+    return None

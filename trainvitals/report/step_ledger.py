@@ -1,0 +1,256 @@
+"""One process's step events, added up as they stream by."""
+
+import heapq
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from trainvitals.pipeline.events import StepEvent
+
+WARM_UP_BATCHES = 3
+_RECENT_BATCHES = 32
+_BINS_PER_E_FOLD = 100  # percentiles are good to half a percent
+_LONGEST_BATCH_S = 1e8  # beyond this, or below zero, a line is corrupt
+_MOST_ONE_OFFS = 8  # as often as torch.compile recompiles a function
+_ONE_OFF_FACTOR = 10
+_ONE_OFF_S = 0.25
+
+
+@dataclass(slots=True)
+class Block:
+    """Sums over some training batches."""
+
+    batches: int = 0
+    samples: int = 0
+    total_s: float = 0.0
+    timed_waits: int = 0
+    wait_s: float = 0.0
+    epoch_wait_s: float = 0.0  # the part of wait_s spent on each epoch's first batch
+    compute_s: float = 0.0
+    backward_s: float = 0.0
+    forward_and_optimizer_s: float = 0.0
+    checkpoint_s: float = 0.0
+    gpu_timed_s: float = 0.0  # total_s of the batches that the GPU's clock timed too
+    gpu_idle_s: float = 0.0
+    gpu_starved_s: float = 0.0  # the part of gpu_idle_s that the loader accounts for
+    longest_s: float = 0.0
+    quickest_own_s: float = math.inf  # compute less backward, which waits for other ranks
+    end: float = 0.0
+
+    def absorb(self, other: "Block") -> None:
+        self.batches += other.batches
+        self.samples += other.samples
+        self.total_s += other.total_s
+        self.timed_waits += other.timed_waits
+        self.wait_s += other.wait_s
+        self.epoch_wait_s += other.epoch_wait_s
+        self.compute_s += other.compute_s
+        self.backward_s += other.backward_s
+        self.forward_and_optimizer_s += other.forward_and_optimizer_s
+        self.checkpoint_s += other.checkpoint_s
+        self.gpu_timed_s += other.gpu_timed_s
+        self.gpu_idle_s += other.gpu_idle_s
+        self.gpu_starved_s += other.gpu_starved_s
+        self.longest_s = max(self.longest_s, other.longest_s)
+        self.quickest_own_s = min(self.quickest_own_s, other.quickest_own_s)
+        self.end = max(self.end, other.end)
+
+    def share(self, seconds: float) -> float:
+        return seconds / self.total_s if self.total_s > 0 else 0.0
+
+    @property
+    def data_wait_frac(self) -> float | None:
+        return self.share(self.wait_s) if self.timed_waits else None
+
+    @property
+    def gpu_idle_frac(self) -> float | None:
+        return min(self.gpu_idle_s / self.gpu_timed_s, 1.0) if self.gpu_timed_s > 0 else None
+
+    @property
+    def starved_frac(self) -> float:
+        """The share of the time that a loader which kept up would save."""
+        if self.gpu_timed_s > 0:
+            return self.gpu_starved_s / self.gpu_timed_s
+        return self.share(self.wait_s)
+
+    @property
+    def overhead_frac(self) -> float:
+        """The share lost between batches to anything but the loader."""
+        if (idle := self.gpu_idle_frac) is not None:
+            return idle - self.starved_frac
+        return self.share(self.total_s - self.wait_s - self.compute_s)
+
+    @property
+    def samples_per_s(self) -> float | None:
+        return self.samples / self.total_s if self.samples and self.total_s > 0 else None
+
+    @property
+    def step_s(self) -> float | None:
+        return self.total_s / self.batches if self.batches else None
+
+
+def pooled(blocks: Iterable[Block]) -> Block:
+    pool = Block()
+    for block in blocks:
+        pool.absorb(block)
+    return pool
+
+
+class StepLedger:
+    """Training batches go into blocks of 2**shift steps, so that ranks line up by step."""
+
+    def __init__(self, resolution: int, warm_up: int = WARM_UP_BATCHES) -> None:
+        self.blocks: dict[int, Block] = {}
+        self.shift = 0
+        self.step_times: Counter[int] = Counter()
+        self.startup_s = 0.0
+        self.evaluation_s = 0.0
+        self.checkpoint_s = 0.0
+        self.checkpoints = 0
+        self.warm_up_batches = 0
+        self.warm_since: float | None = None
+        self.last: StepEvent | None = None
+        self.recent: deque[StepEvent] = deque(maxlen=_RECENT_BATCHES)
+        self._resolution = resolution
+        self._warm_up = warm_up
+        self._slowest: list[tuple[float, bool]] = []  # a heap of (compute_s, GPU-timed)
+
+    def extend(self, events: Sequence[StepEvent]) -> None:
+        if self.last is None:
+            first = events[0]
+            if first.stage != "train":  # a training batch here is warm-up as a whole
+                self.startup_s += first.other_s or 0.0
+                self.evaluation_s -= first.other_s or 0.0
+        self.last = events[-1]
+        training = [event for event in events if event.stage == "train"]
+        if len(training) < len(events):
+            self.evaluation_s += self._aside(e for e in events if e.stage != "train")
+        if warming := training[: self._warm_up - self.warm_up_batches]:
+            self.startup_s += self._aside(warming)
+            self.warm_up_batches += len(warming)
+            self.warm_since = warming[-1].time
+            del training[: len(warming)]
+        self.recent.extend(training[-_RECENT_BATCHES:])
+        self._add_steady(training)
+
+    def _aside(self, events: Iterable[StepEvent]) -> float:
+        """The time of batches outside steady training, less their checkpoints."""
+        seconds = 0.0
+        for event in events:
+            total = (event.data_wait_s or 0.0) + (event.transfer_s or 0.0)
+            total += (event.compute_s or 0.0) + (event.other_s or 0.0)
+            if 0 <= total < _LONGEST_BATCH_S:
+                seconds += total
+                if event.checkpoint_s:
+                    seconds -= event.checkpoint_s
+                    self.checkpoint_s += event.checkpoint_s
+                    self.checkpoints += 1
+        return seconds
+
+    def _add_steady(self, events: Sequence[StepEvent]) -> None:
+        # This loop is most of what a report costs, and it runs beside training: keep it flat.
+        totals = []
+        shift, key, block = self.shift, None, Block()
+        slow_s = self._slowest[0][0] if len(self._slowest) > _MOST_ONE_OFFS else -1.0
+        for event in events:
+            wait = event.data_wait_s
+            compute = event.compute_s or 0.0
+            total = (wait or 0.0) + (event.transfer_s or 0.0) + compute + (event.other_s or 0.0)
+            if not 0.0 < total < _LONGEST_BATCH_S:
+                continue
+            totals.append(total)
+            if event.step >> shift != key:
+                block = self._block_of(event.step)
+                shift = self.shift
+                key = event.step >> shift
+            block.batches += 1
+            block.samples += event.samples or 0
+            block.total_s += total
+            block.compute_s += compute
+            block.end = event.time
+            if total > block.longest_s:
+                block.longest_s = total
+            if wait is not None:
+                block.timed_waits += 1
+                block.wait_s += wait
+                if event.batch == 0:
+                    block.epoch_wait_s += wait
+            own = compute
+            if (backward := event.backward_s) is not None:
+                own -= backward
+                block.backward_s += backward
+                block.forward_and_optimizer_s += (event.forward_s or 0.0) + (
+                    event.optimizer_s or 0.0
+                )
+            if own < block.quickest_own_s:
+                block.quickest_own_s = own
+            if (idle := event.gpu_idle_s) is not None:
+                block.gpu_timed_s += total
+                block.gpu_idle_s += idle
+                if wait:
+                    block.gpu_starved_s += idle if idle < wait else wait
+            if event.checkpoint_s:
+                block.checkpoint_s += event.checkpoint_s
+                self.checkpoint_s += event.checkpoint_s
+                self.checkpoints += 1
+            if compute > slow_s:
+                slow_s = self._note_slow(compute, idle is not None)
+        log, floor = math.log, math.floor
+        self.step_times.update([floor(log(total) * _BINS_PER_E_FOLD) for total in totals])
+
+    def _block_of(self, step: int) -> Block:
+        while step >> self.shift not in self.blocks and len(self.blocks) >= self._resolution:
+            self.blocks = self.coarsened(self.shift + 1)
+            self.shift += 1
+        key = step >> self.shift
+        if key not in self.blocks:
+            self.blocks[key] = Block()
+        return self.blocks[key]
+
+    def _note_slow(self, compute_s: float, gpu_timed: bool) -> float:
+        """Keeps the slowest batches, and returns what it takes to join them."""
+        full = len(self._slowest) > _MOST_ONE_OFFS
+        (heapq.heappushpop if full else heapq.heappush)(self._slowest, (compute_s, gpu_timed))
+        return self._slowest[0][0] if full else -1.0
+
+    def coarsened(self, shift: int) -> dict[int, Block]:
+        blocks: dict[int, Block] = {}
+        for key, block in self.blocks.items():
+            wider = key >> (shift - self.shift)
+            if wider not in blocks:
+                blocks[wider] = Block()
+            blocks[wider].absorb(block)
+        return blocks
+
+    def steady(self) -> Block:
+        """All training after warm-up, less a few batches' excess that looks like compilation."""
+        pool = pooled(self.blocks.values())
+        usual_batches = pool.batches - len(self._slowest)
+        if usual_batches <= 0:
+            return pool
+        usual_s = (pool.compute_s - sum(seconds for seconds, _ in self._slowest)) / usual_batches
+        bar_s = max(usual_s * _ONE_OFF_FACTOR, usual_s + _ONE_OFF_S)
+        one_offs = [slow for slow in self._slowest if slow[0] > bar_s]
+        if len(one_offs) <= min(_MOST_ONE_OFFS, pool.batches // 10):
+            for seconds, gpu_timed in one_offs:
+                pool.compute_s -= seconds - usual_s
+                pool.total_s -= seconds - usual_s
+                pool.gpu_timed_s -= (seconds - usual_s) * gpu_timed
+        return pool
+
+    def lately(self) -> Block:
+        """The last few training batches."""
+        ledger = StepLedger(resolution=2, warm_up=0)
+        ledger._add_steady(list(self.recent))
+        return pooled(ledger.blocks.values())
+
+
+def percentile(step_times: Counter[int], fraction: float) -> float:
+    """Of a histogram that is not empty."""
+    remaining = fraction * step_times.total()
+    for step_bin in sorted(step_times):
+        remaining -= step_times[step_bin]
+        if remaining <= 0:
+            break
+    return math.exp((step_bin + 0.5) / _BINS_PER_E_FOLD)
