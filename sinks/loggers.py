@@ -114,7 +114,7 @@ class LoggersSink(Sink):
             except Exception as error:
                 name = type(logger).__name__
                 message = f"{name} failed with {describe(error)} (training goes on)"
-                run._shared.faults.record("loggers", message, key=name)
+                run._shared.faults.record("sink loggers", message, key=name)
 
 
 def _group(event: Event) -> str | None:
