@@ -507,6 +507,15 @@ def test_ranks_swap_gpus_once_they_know_their_own_and_count_no_energy_twice(node
     assert totals == {(0, 0): 0, (1, 1): 0, (1, 0): 2, (0, 1): 1}
 
 
+def test_energy_leaves_out_the_time_in_which_a_gpu_was_not_this_ranks(node):
+    source = node.start(0, 2)
+    for joules, device in enumerate([0, 0, 1, 0, 0]):
+        node.steer(energy_mj=joules * 1000)
+        source.run._shared.device = device
+        (event,) = node.poll(source)
+    assert (event.index, event.energy_j) == (0, 2)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_worker_does_not_keep_a_gpu_from_the_next_agent(node):
     first = node.start(0, 2)
