@@ -4,7 +4,12 @@ Each case trains once at an ordinary batch size, which is all that the forecast 
 trains at a larger size, and that run's peak becomes the capacity, so the true limit is known.
 """
 
+import argparse
+import random
+import statistics
+import sys
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -91,6 +96,17 @@ CASES = {
         TRANSFORMER, model=lambda: Transformer(32, dropout=0.1), lengths=VARYING
     ),
     "transformer, large vocabulary": replace(TRANSFORMER, model=lambda: Transformer(32, 2048)),
+    "transformer, large vocabulary, plain loop": replace(
+        TRANSFORMER, model=lambda: Transformer(32, 2048), plain_loop=True
+    ),
+    "transformer, outputs held from validation": replace(
+        TRANSFORMER,
+        model=lambda: Transformer(32, 2048),
+        plain_loop=True,
+        validation=1,
+        sanity_check=True,
+    ),
+    "transformer, bfloat16": replace(TRANSFORMER, bfloat16=True),
     "transformer, accumulation": replace(TRANSFORMER, lengths=(32,) * 6, accumulate=3),
     "transformer, peak in the optimizer": replace(
         TRANSFORMER, model=lambda: Transformer(128), batch_size=4, lengths=(16,) * 4
@@ -99,6 +115,33 @@ CASES = {
         TRANSFORMER, model=lambda: Transformer(32, recompute=True)
     ),
 }
+
+
+def random_case(draw):
+    """Architectures and loops in any combination, to look for a forecast that is too high."""
+    widths = [draw.choice((32, 128, 512)) for _ in range(draw.randint(1, 4))]
+    activation = draw.choice((nn.ReLU, nn.GELU, partial(nn.ReLU, inplace=True)))
+    options = (draw.choice((32, 96)), draw.choice((256, 4096)), draw.choice((0, 0.1)))
+    model, data, batch_size = draw.choice(
+        [
+            (partial(mlp, 128, *widths, 10, activation=activation), vectors, draw.choice((32, 256))),
+            (partial(convnet, *(width // 4 for width in widths)), images, draw.choice((4, 16))),
+            (partial(Transformer, *options, draw.random() < 0.25), tokens, draw.choice((2, 4))),
+        ]
+    )
+    return Workload(
+        model,
+        data,
+        batch_size,
+        lengths=draw.choice([(16,) * 5, tuple(draw.randint(8, 24) for _ in range(5))]),
+        last_batch=draw.choice((1, 0.5)),
+        validation=draw.choice((0, 1, 4)),
+        sanity_check=draw.random() < 0.5,
+        accumulate=draw.choice((1, 1, 2)),
+        late_zero_grad=draw.random() < 0.5,
+        plain_loop=draw.random() < 0.5,
+        bfloat16=draw.random() < 0.25,
+    )
 
 
 def forecast(events, room):
@@ -114,29 +157,60 @@ def forecast(events, room):
 def true_limit(workload, fits):
     """The largest batch whose peak is no more than that of `fits`, and that peak."""
     _, room = train(workload, fits)
-    while train(workload, fits + 1)[1] <= room:
-        fits += 1
+    stride, too_large = 1, None
+    while too_large is None or too_large - fits > 1:  # an optimizer's peak is almost flat
+        trial = fits + stride if too_large is None else (fits + too_large) // 2
+        if train(workload, trial)[1] <= room:
+            fits, stride = trial, 2 * stride
+        else:
+            too_large = trial
     return fits, room
 
 
-def main():
-    torch.manual_seed(0)
+def compare(name, workload):
+    """Prints a case's row. Returns its errors, and what became of each forecast that was low."""
+    events, _ = train(workload, workload.batch_size)
+    row, errors, misses = f"{name:44} {workload.batch_size:5}", [], []
+    for multiple in MULTIPLES:
+        limit, room = true_limit(workload, multiple * workload.batch_size)
+        found = forecast(events, room)
+        errors.append(found.max_batch_size / limit - 1)
+        row += f" {found.max_batch_size:9} {limit:5} {errors[-1]:+7.1%}"
+        if errors[-1] < -MOST_BELOW:
+            warned = any("may fit" in sentence for sentence in found.assumptions)
+            second = forecast(train(workload, found.max_batch_size)[0], room)
+            misses.append((warned, second.max_batch_size / limit - 1))
+    print(row, flush=True)
+    return errors, misses
+
+
+def spread(errors):
+    return f"{min(errors):+.1%} to {max(errors):+.1%}, median {statistics.median(errors):+.1%}"
+
+
+def main(arguments=()):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--random", type=int, metavar="N", help="N random cases instead")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args(arguments)
+    cases = CASES
+    if options.random:
+        draw = random.Random(options.seed)
+        cases = {f"random {number}": random_case(draw) for number in range(options.random)}
     torch.set_num_threads(1)
     print(f"{'case':44} {'ran':>5}" + f" {'forecast':>9} {'true':>5} {'error':>7}" * len(MULTIPLES))
-    errors = []
-    for name, workload in CASES.items():
-        events, _ = train(workload, workload.batch_size)
-        row = f"{name:44} {workload.batch_size:5}"
-        for multiple in MULTIPLES:
-            limit, room = true_limit(workload, multiple * workload.batch_size)
-            predicted = forecast(events, room).max_batch_size
-            errors.append(predicted / limit - 1)
-            row += f" {predicted:9} {limit:5} {errors[-1]:+7.1%}"
-        print(row, flush=True)
+    errors, misses = [], []
+    for name, workload in cases.items():
+        case_errors, case_misses = compare(name, workload)
+        errors += case_errors
+        misses += case_misses
     above = sum(error > 0 for error in errors)
-    low = sum(error < -MOST_BELOW for error in errors)
-    print(f"Of {len(errors)} forecasts, {above} are above the limit and {low} over 15 % below it.")
+    print(f"{len(errors)} forecasts: {spread(errors)}; {above} above the limit")
+    if misses:
+        warned, second = zip(*misses, strict=True)
+        print(f"{len(misses)} over 15 % below it, of which {sum(warned)} say that more may fit")
+        print(f"Those, from a second run at the forecast size: {spread(second)}")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -74,6 +74,8 @@ class Workload:
     accumulate: int = 1
     late_zero_grad: bool = False  # between forward and backward, as Lightning does it
     phases: tuple[str, ...] = ("start", "forward", "backward", "optimizer", "end")
+    plain_loop: bool = False  # read as `agent.watch` does: before the loss, and before each step
+    bfloat16: bool = False
     resident: int = 0  # other floats on the device, such as a frozen teacher
 
 
@@ -86,7 +88,7 @@ def train(workload, batch_size):
     allocator.track_external(model, resident, *model.buffers())
     source._allocator = allocator
     source.open(Run(dir=Path()))
-    events = [sizes.measure(model, optimizer)]
+    events, kept = [sizes.measure(model, optimizer)], []
 
     def run_batch(stage, samples, length, index=0):
         inputs, targets = workload.data(samples, length)
@@ -100,14 +102,24 @@ def train(workload, batch_size):
         fresh = stage == "train" and index % workload.accumulate == 0
         if fresh and not workload.late_zero_grad:
             optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+        with torch.autocast("cpu", torch.bfloat16, enabled=workload.bfloat16):
+            outputs = model(inputs)
+            if workload.plain_loop:
+                kept[:] = [outputs]  # as a loop's variable does, until it is next assigned
+                if stage == "train":
+                    probe("forward")
+            loss = nn.functional.cross_entropy(outputs.flatten(0, -2), targets.flatten())
+            del outputs
         if stage == "train":
             if fresh and workload.late_zero_grad:
                 optimizer.zero_grad()
-            probe("forward")
+            if not workload.plain_loop:
+                probe("forward")
             loss.backward()
-            probe("backward")
-            if (index + 1) % workload.accumulate == 0:
+            steps = (index + 1) % workload.accumulate == 0
+            if steps or not workload.plain_loop:
+                probe("backward")
+            if steps:
                 optimizer.step()
                 probe("optimizer")
                 if index + 1 == workload.accumulate:
@@ -120,7 +132,7 @@ def train(workload, batch_size):
 
     gc.collect(1)
     with allocator:
-        if workload.sanity_check:
+        if workload.sanity_check and workload.validation:
             validate()
         for index, length in enumerate(workload.lengths):
             share = workload.last_batch if index == len(workload.lengths) - 1 else 1

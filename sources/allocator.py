@@ -132,7 +132,7 @@ class AllocatorSource(Source):
                 largest_new_bytes=self._largest_new(device, phase) if stage == "train" else None,
             )
         except Exception as error:
-            shared.faults.survived("allocator", error)
+            shared.faults.survived("source allocator", error)
             return None
 
     def _largest_new(self, device: int, phase: Phase) -> int | None:

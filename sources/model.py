@@ -49,15 +49,16 @@ class ModelSource(HookSource):
 
     def __init__(self) -> None:
         self._faults = Faults()
-        self._measured: weakref.ref[Module] | None = None
+        self._measured: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def measure(self, model: "Module", optimizers: Any) -> ModelEvent:
         """Measuring a model again means that it has stepped, even if its gradients are gone."""
         from trainvitals.sources.model_survey import Survey
 
-        again = self._measured is not None and self._measured() is model
-        survey = Survey(model, optimizers, stepped=again)
-        self._measured = weakref.ref(model)
+        survey = Survey(model, optimizers, stepped=model in self._measured)
+        self._measured.add(model)
         for part, error in survey.failures:
-            self._faults.notice("model", f"no size for the {part}: {describe(error)}", key=part)
+            self._faults.notice(
+                "source model", f"no size for the {part}: {describe(error)}", key=part
+            )
         return survey.event

@@ -1,10 +1,16 @@
+import random
 import tracemalloc
 
+import lightning as L
+import msgspec
 import pytest
+import torch
 from msgspec.structs import replace
+from torch.nn.functional import cross_entropy
 
 from benchmarks.batch_forecast import CASES, MOST_BELOW, forecast, true_limit
-from benchmarks.tracked_memory import train
+from benchmarks.tracked_memory import TrackedAllocator, train
+from trainvitals import Agent, VitalsMonitor
 from trainvitals.pipeline.events import AllocatorEvent, GpuEvent, ModelEvent
 from trainvitals.report.batch_forecast import BatchForecaster
 
@@ -198,6 +204,7 @@ def test_memory_does_not_grow_with_the_run():
         ("MLP, peak in validation", True),
         ("MLP, peak in the optimizer", False),
         ("convnet", True),
+        ("transformer, outputs held from validation", True),
         ("transformer, varying, quadratic attention", True),
     ],
 )
@@ -206,4 +213,96 @@ def test_forecast_of_a_real_model_is_never_above_its_tracked_limit(name, close):
     events, _ = train(workload, workload.batch_size)
     limit, room = true_limit(workload, 4 * workload.batch_size)
     lowest = 1 - MOST_BELOW if close else 0.6
-    assert lowest * limit <= forecast(events, room).max_batch_size <= limit
+    found = forecast(events, room)
+    assert lowest * limit <= found.max_batch_size <= limit
+    assert close or says(found, "may fit")
+
+
+CONFIG = {"sources": {"batch": None, "model": None, "allocator": None}, "sinks": {"jsonl": None}}
+CONVNET = CASES["convnet"]
+
+
+class Batches:
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        return (CONVNET.data(self.samples, 1) for _ in range(len(self)))
+
+
+class Classifier(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = CONVNET.model()
+
+    def forward(self, inputs):
+        return self.net(inputs)
+
+    def training_step(self, batch, index):
+        return cross_entropy(self(batch[0]), batch[1])
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), foreach=True)
+
+
+def under_the_callback(model, batches, folder):
+    L.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        logger=False,
+        callbacks=[VitalsMonitor(CONFIG, dir=folder)],
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+    ).fit(model, batches, batches)
+
+
+def in_a_plain_loop_that_accumulates(model, batches, folder):
+    optimizer = model.configure_optimizers()
+    with Agent(CONFIG, dir=folder) as agent:
+        agent.watch(model, optimizer)
+        for index, (inputs, targets) in enumerate(agent.steps(batches)):
+            cross_entropy(model(inputs), targets).backward()
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("loop", [under_the_callback, in_a_plain_loop_that_accumulates])
+def test_the_recorded_events_of_a_real_loop_give_a_close_forecast(loop, tmp_path, monkeypatch):
+    def peak_of(samples):
+        model, allocator = Classifier(), TrackedAllocator()
+        allocator.track_external(model)
+        monkeypatch.setattr("trainvitals.sources.allocator.CudaAllocator", lambda: allocator)
+        with allocator:
+            loop(model, Batches(samples), tmp_path / str(samples))
+        return allocator.peak
+
+    peak_of(16)
+    lines = (tmp_path / "16" / "events.jsonl").read_bytes().splitlines()
+    kept = [line for line in lines if msgspec.json.decode(line)["kind"] in ("allocator", "model")]
+    events = [msgspec.json.decode(line, type=AllocatorEvent | ModelEvent) for line in kept]
+    assert 64 * (1 - MOST_BELOW) <= forecast(events, peak_of(64)).max_batch_size <= 64
+
+
+def test_inconsistent_readings_give_no_forecast_or_a_well_formed_one():
+    draw = random.Random(0)
+    whole = Simulation().evaluate("val", MB).train().train(40, 2, 1).poll().events
+    fields = ("allocated_bytes", "peak_allocated_bytes", "cumulative_bytes", "largest_new_bytes")
+
+    def damaged(event):
+        if not isinstance(event, AllocatorEvent) or draw.random() < 0.5:
+            return event
+        names = draw.sample((*fields, "samples", "elements"), 3)
+        return replace(event, **{n: draw.choice((None, 0, 1, 100 * MB, 10**12)) for n in names})
+
+    results = [result(damaged(e) for e in whole if draw.random() < 0.95) for _ in range(1000)]
+    assert sum(found is not None for found in results) > 150
+    for found in filter(None, results):
+        assert found.max_batch_size >= found.batch_size > 0
+        assert found.per_sample_bytes > 0 and found.fixed_bytes >= 0

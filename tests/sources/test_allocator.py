@@ -173,7 +173,7 @@ def test_an_allocator_with_no_snapshots_is_not_asked_for_one(source, cuda):
 def test_a_failed_reading_is_counted_and_warned_of_once(source, run, cuda, capsys):
     run._shared.device = 7
     assert [source.probe(phase, "train", 8, 80) for phase in PHASES] == [None] * 5
-    assert run._shared.faults.counts["allocator"] == 5
+    assert run._shared.faults.counts["source allocator"] == 5
     assert capsys.readouterr().err.count("allocator") == 1
 
 

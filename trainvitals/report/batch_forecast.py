@@ -192,6 +192,11 @@ def _assumptions(memory: BatchMemory, limit: Demand) -> list[str]:
         sentences.append("The backward pass's own peak is estimated from what forward kept.")
     if memory.bounded:
         sentences.append("A higher peak hid the backward pass's own, so a larger batch may fit.")
+    elif memory.gradients_blur and limit.point == "training":
+        sentences.append(
+            "Gradients are hard to tell from activations at this batch size, so a larger batch "
+            "may fit; a run at the forecast size usually gives a closer figure."
+        )
     if any(demand.point == "validation" for demand in memory.demands):
         sentences.append("The validation batch grows in step with the training batch.")
     if limit.point in _LIMITS:

@@ -6,7 +6,8 @@ hide its activations. Whatever cannot be shown to be fixed is taken to grow with
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from trainvitals.pipeline.events import AllocatorEvent, ModelEvent
@@ -14,6 +15,7 @@ from trainvitals.pipeline.events import AllocatorEvent, ModelEvent
 _MOST_INPUT_BYTES = 16  # for each element of the batch's first tensor, with its targets and masks
 _USUAL_INPUT_BYTES = 8
 _TIGHT_ENOUGH = 1.1  # a measured bound this close to an estimate is preferred to it
+_BLURRING = 0.1  # gradients above this share of a batch's memory loosen the bound noticeably
 _MOST_CHURN = 3  # a forward pass that keeps less of what it allocates is recomputed in backward
 
 
@@ -42,6 +44,12 @@ class Batch:
         self.readings[phase] = Reading(allocated, peak, event.cumulative_bytes)
         self.largest_tensor = event.largest_new_bytes or self.largest_tensor
 
+    def ending_with_backward(self) -> "Batch":
+        """In a loop whose optimizer steps are seen, a batch without one only accumulates."""
+        if self.readings.keys() & {"backward", "optimizer"}:
+            return self
+        return replace(self, readings={**self.readings, "backward": self.end})
+
     @property
     def size(self) -> int:
         return self.elements or self.samples
@@ -68,16 +76,27 @@ class Demand(NamedTuple):
     per_sample: float
 
 
+def _left_by_evaluation(batches: Sequence[Batch], first: Batch) -> int:
+    """Outputs of batches before `first` that are still held. They look fixed, and are not."""
+    before = list(takewhile(lambda batch: batch.stage != "train", batches))
+    if not before:
+        return 0
+    return max(0, min(before[-1].end.allocated, first.start.allocated) - before[0].start.allocated)
+
+
 class BatchMemory:
     """`demands` holds every point at which a larger batch could run out of memory."""
 
     def __init__(self, batches: Sequence[Batch], model: ModelEvent | None, peak: int) -> None:
         training = [batch for batch in batches if batch.stage == "train"]
+        if any("optimizer" in batch.readings for batch in training):
+            training = [batch.ending_with_backward() for batch in training]
         first = self._first = training[0]
         self._model = model
         self._gradients = (model and model.local_gradient_bytes) or 0
+        self._at_start = first.start.allocated - _left_by_evaluation(batches, first)
         self._input = self._input_bytes()
-        self._floor = self._resident_bytes() - self._input
+        self._floor = max(0, self._resident_bytes() - self._input)
         self._state = self._state_bytes(training)
         self._fixed = self._floor + self._state + self._gradients
         self.estimated = False  # gradients hid the backward pass's own peak
@@ -94,6 +113,8 @@ class BatchMemory:
         per_sample = self._need(worst) / worst.size * longest
         self.varied = any(batch.size / batch.samples < longest for batch in training)
 
+        self.gradients_blur = self._gradients > _BLURRING * per_sample * self.batch_size
+
         held = min(self._held() / first.size * longest, per_sample)
         self.demands = [
             *self._training(per_sample),
@@ -106,7 +127,7 @@ class BatchMemory:
         """The first batch's own tensors: what is on the device, beyond the model, as it starts."""
         model, first = self._model, self._first
         weights = model and (model.local_parameter_bytes or 0) + (model.local_buffer_bytes or 0)
-        other = max(0, first.start.allocated - (weights or 0))
+        other = max(0, self._at_start - (weights or 0))
         forward = first.readings.get("forward", first.start)
         plausible = max(
             _MOST_INPUT_BYTES * (first.elements or 0),
@@ -121,8 +142,8 @@ class BatchMemory:
         readings = self._first.readings
         with_gradients = readings.get("backward") or readings.get("optimizer")
         if with_gradients is None:
-            return self._first.start.allocated
-        return min(self._first.start.allocated, with_gradients.allocated - self._gradients)
+            return self._at_start
+        return min(self._at_start, with_gradients.allocated - self._gradients)
 
     def _state_bytes(self, training: Sequence[Batch]) -> int:
         """What stays allocated from one step to the next, and was not there for the first."""
@@ -161,7 +182,7 @@ class BatchMemory:
         estimate = self._estimate()
         if estimate is not None:
             estimate = max(estimate, forward_need)
-            rose = "backward" in first.readings and after.peak > start.peak
+            rose = after.peak > start.peak
             disproved = rose and after.peak - self._floor - self._gradients > estimate
             if bound > _TIGHT_ENOUGH * estimate and not disproved:
                 self.estimated = True
@@ -179,12 +200,16 @@ class BatchMemory:
             return None
         if model is None or model.sharding or not self._gradients:
             return None
-        if forward.cumulative is None or start.cumulative is None:
+        backward = first.readings.get("backward")
+        if not (backward and backward.cumulative and forward.cumulative and start.cumulative):
             return None
-        kept = forward.allocated - start.allocated
-        if forward.cumulative - start.cumulative > _MOST_CHURN * kept:
+        made_in_forward = forward.cumulative - start.cumulative
+        if made_in_forward > _MOST_CHURN * (forward.allocated - start.allocated):
             return None
-        return forward.allocated - self._floor + 2 * first.largest_tensor
+        # Backward makes about one gradient for each tensor of forward's. Anything more, such as
+        # a loss computed after the reading or a recomputed layer, may all be live at once.
+        more = max(0, backward.cumulative - forward.cumulative - self._gradients - made_in_forward)
+        return forward.allocated - self._floor + 2 * first.largest_tensor + more
 
     def _keeps_gradients(self, training: Sequence[Batch]) -> bool:
         """Whether a backward pass may begin with gradients in place, as under accumulation."""
