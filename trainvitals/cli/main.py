@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     demo = command("demo", "train a small model that is starved for data, then fix it")
-    demo.add_argument("--dir", help="where to put the two runs (default: a new folder in vitals/)")
+    demo.add_argument("--dir", help="where to put the two runs (default: vitals/demo)")
 
     usage = "%(prog)s [-c CONFIG] [--dir DIR] -- CMD ..."
     run = command("run", "watch any command, with no change to its code", usage)

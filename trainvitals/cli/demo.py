@@ -1,0 +1,56 @@
+"""`trainvitals demo`: a run that is starved for data, its advice, and that advice taken."""
+
+import argparse
+import itertools
+import logging
+import shlex
+import warnings
+from pathlib import Path
+
+from trainvitals.pipeline.config import run_folder
+from trainvitals.pipeline.placement import DEFAULT_PARENT
+from trainvitals.report import terminal
+from trainvitals.report.comparison import compare, print_comparison
+from trainvitals.report.reader import read_report
+from trainvitals.report.text import print_report
+
+_RUNS = ("starved", "fed")
+
+
+def _unused_folders(parent: Path) -> list[Path]:
+    """An existing run would be continued, and would blur the comparison."""
+    suffixes = (f"-{number}" if number > 1 else "" for number in itertools.count(1))
+    pairs = ([parent / f"{name}{suffix}" for name in _RUNS] for suffix in suffixes)
+    return next(pair for pair in pairs if not any(folder.exists() for folder in pair))
+
+
+def run(args: argparse.Namespace) -> int:
+    starved, fed = _unused_folders(run_folder(args.dir or Path(DEFAULT_PARENT, "demo")))
+    console = terminal.console()
+    console.rule("1. Read handwritten digits, with no loader workers")
+    from trainvitals.cli.demo_training import train  # slow, so after the first line is shown
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module=r"lightning\.")  # it has its own advice on workers
+    train(starved, workers=0)
+
+    console.rule("2. trainvitals report")
+    before = read_report(starved)
+    print_report(before, console)
+
+    workers = before.advised_num_workers or 1
+    reason = "Take the advice" if before.advised_num_workers else "No advice here; try it anyway"
+    console.rule(f"3. {reason}: num_workers={workers}")
+    train(fed, workers=workers)
+
+    console.rule("4. trainvitals compare")
+    print_comparison(compare([before, read_report(fed)]), console)
+
+    first, second, both = (shlex.quote(str(path)) for path in (starved, fed, fed.parent))
+    print(
+        f"\nThe CSV, JSONL and TensorBoard files are in {first} and {second}. To open them:\n"
+        f"  trainvitals report {first} --html report.html\n"
+        f"  trainvitals compare {first} {second}\n"
+        f"  tensorboard --logdir {both}"
+    )
+    return 0
