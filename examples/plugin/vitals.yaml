@@ -1,0 +1,7 @@
+sources:
+  batch:
+  disk: {interval: 10s}
+sinks:
+  jsonl:
+  csv:
+  sqlite: {file: run.db}

@@ -1,0 +1,1 @@
+"""An example trainvitals plugin."""

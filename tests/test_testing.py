@@ -1,0 +1,78 @@
+import threading
+
+import pytest
+
+from tests.readers import events, rows
+from trainvitals import Sink
+from trainvitals.pipeline.events import BUILT_IN_KINDS
+from trainvitals.sinks.csv import CsvSink
+from trainvitals.sinks.jsonl import JsonlSink
+from trainvitals.sinks.loggers import LoggersSink
+from trainvitals.sinks.prometheus import PrometheusSink
+from trainvitals.sinks.tensorboard import TensorBoardSink
+from trainvitals.testing import MemorySink, check_sink, sample_events
+
+
+@pytest.mark.parametrize(
+    ("make_sink", "count"),
+    [
+        (CsvSink, lambda folder: sum(len(rows(table)) for table in folder.glob("*.csv"))),
+        (JsonlSink, lambda folder: len(events(folder))),
+        (TensorBoardSink, None),
+        (LoggersSink, None),
+        (MemorySink, None),
+        (lambda: PrometheusSink(textfile_dir="textfiles"), None),
+    ],
+)
+def test_built_in_sinks_conform(make_sink, count):
+    check_sink(make_sink, count)
+
+
+def test_the_samples_hold_every_kind():
+    assert {event.kind for event in sample_events()} > set(BUILT_IN_KINDS)
+
+
+class ExpectsEveryField(Sink):
+    def write(self, events):
+        return [event.util_pct / 100 for event in events if event.kind == "gpu"] and None
+
+
+class ChangesEvents(Sink):
+    def write(self, events):
+        for event in events:
+            getattr(event, "values", {}).clear()
+
+
+class Overwrites(Sink):
+    def open(self, run):
+        self.path = run.dir / "lines"
+        self.path.write_text("")
+
+    def write(self, events):
+        self.path.write_text(self.path.read_text() + "x" * len(events))
+
+
+class LeavesAThread(MemorySink):
+    stop = threading.Event()
+
+    def open(self, run):
+        threading.Thread(target=self.stop.wait, daemon=False).start()
+
+
+@pytest.mark.parametrize(
+    ("make_sink", "count", "complaint"),
+    [
+        (ExpectsEveryField, None, r"write\(\) of GpuEvent.*TypeError"),
+        (ChangesEvents, None, "changed the events"),
+        (Overwrites, lambda folder: len((folder / "lines").read_text()), "0 events, not 16"),
+        (LeavesAThread, None, "would block exit"),
+        (dict, None, "not a trainvitals.Sink"),
+    ],
+)
+def test_the_check_fails_a_faulty_sink(make_sink, count, complaint):
+    LeavesAThread.stop.clear()
+    try:
+        with pytest.raises(AssertionError, match=complaint):
+            check_sink(make_sink, count)
+    finally:
+        LeavesAThread.stop.set()
