@@ -37,15 +37,23 @@ def _strict(value: Any) -> Any:
 
 
 def json_text(value: Any) -> bytes:
-    """Any value as strict JSON."""
-    return _encoder.encode(_strict(msgspec.to_builtins(value, enc_hook=_fallback, str_keys=True)))
+    """Any value as strict JSON. One odd field must not cost a batch of other events."""
+    try:
+        return _encoder.encode(_strict(msgspec.to_builtins(value, enc_hook=_fallback)))
+    except Exception:
+        if not isinstance(value, Event):
+            return _encoder.encode(f"<{type(value).__name__} that JSON cannot hold>")
+    fields = {"kind": value.kind, **msgspec.structs.asdict(value)}
+    return _encoder.encode(
+        {n: msgspec.Raw(json_text(v)) for n, v in fields.items() if v is not None}
+    )
 
 
 def json_lines(events: Sequence[Event]) -> bytes:
     """One line for each event."""
     try:
         data = _encoder.encode_lines(events)
-    except UnicodeEncodeError:  # a lone surrogate, as in an undecodable file name
+    except Exception:  # such as a lone surrogate, from an undecodable file name
         return b"".join(json_text(event) + b"\n" for event in events)
     if b"null" not in data:  # msgspec writes non-finite floats as null
         return data

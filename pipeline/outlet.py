@@ -88,9 +88,10 @@ class Outlet(Worker):
             self._drop(lost, "it had not finished when the run closed")
         self.stop()
 
-    def health(self) -> HealthEvent:
+    def health(self, further_errors: int = 0) -> HealthEvent:
+        errors = self.errors + further_errors
         return HealthEvent(
-            sink=self.entry.name, written=self._written, dropped=self._dropped, errors=self.errors
+            sink=self.entry.name, written=self._written, dropped=self._dropped, errors=errors
         )
 
     def _wait_for_room(self) -> None:

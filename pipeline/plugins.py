@@ -1,5 +1,6 @@
 """What a plugin subclasses, and what it is told about the run."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -23,12 +24,12 @@ class Shared:
     step: int | None = None  # the x-axis of Lightning's loggers
     last_batch: StepEvent | None = None
     gpus: dict[int, GpuEvent] = field(default_factory=dict)  # the latest poll, by index
+    gpu_reading_life_s: float = 5.0  # after which a poll no longer says how the GPU is doing
 
     def own_gpu(self) -> GpuEvent | None:
         """The latest poll of the GPU that this rank trains on or, failing that, of its first."""
-        if self.device is None:
-            return self.gpus[min(self.gpus)] if self.gpus else None
-        return self.gpus.get(self.device)
+        gpu = self.gpus.get(min(self.gpus, default=0) if self.device is None else self.device)
+        return gpu if gpu and time.time() - gpu.time < self.gpu_reading_life_s else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +79,7 @@ class Source(Plugin, ABC):
 
 
 class HookSource(Source):
-    """A built-in source that the training thread drives. It is never opened or polled."""
+    """A built-in source that the training thread drives. It is never polled."""
 
     def poll(self) -> Iterable[Event]:
         return ()

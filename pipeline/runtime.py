@@ -179,12 +179,13 @@ class Runtime:
                 self.shared.faults.record(poller.name, "did not answer; closing without it")
 
     def _health(self) -> list[HealthEvent]:
-        sinks = [outlet.health() for outlet in self.bus.outlets]
+        counts = self.shared.faults.counts.copy()
+        sinks = [outlet.health(counts.pop(outlet.name, 0)) for outlet in self.bus.outlets]
         return [
             *(health for health in sinks if not _is_quiet_internal(health)),
             *(
                 HealthEvent(source=origin.removeprefix("source "), errors=count)
-                for origin, count in self.shared.faults.counts.copy().items()
+                for origin, count in counts.items()
             ),
         ]
 

@@ -44,11 +44,13 @@ def _cell(value: Any) -> bytes:
         value = value.tolist()
     if value is None or value is BLANK:
         return b""
-    if isinstance(value, int | float):
+    if isinstance(value, bool | float):
         return repr(value).encode()
     if isinstance(value, str):
         return text_cell(value)
     text = json_text(value)
+    if isinstance(value, int):
+        return text
     return text_cell(msgspec.json.decode(text) if text.startswith(b'"') else text.decode())
 
 
@@ -62,7 +64,7 @@ def _numeric_rows(rows: Sequence[tuple[Any, ...]], newline: bytes) -> bytes | No
     """A JSON array of numbers is a CSV row in brackets, and msgspec writes it ten times faster."""
     try:
         data = _encode_lines(rows)
-    except (TypeError, ValueError, OverflowError):
+    except Exception:
         return None
     if b"n" in data:
         shorter = data.replace(b"null", b"")

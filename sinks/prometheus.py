@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING
 
 from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.faults import ConfigError
+from trainvitals.pipeline.launch import CONFIG_VARIABLE
 from trainvitals.pipeline.plugins import Run, Sink
 
 if TYPE_CHECKING:
     from wsgiref.simple_server import WSGIServer
 
 _DEFAULT_PORT = 19464
+_PORTS_OF_LAUNCHERS = 100
 _LAST_PORT = 65535
 _LOOPBACK = "127.0.0.1"
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
@@ -82,7 +84,9 @@ class PrometheusSink(Sink):
         self._registry.register(self._series)
         self._end_of_failed_batch: Event | None = None
         if self._textfile_dir is None:
-            self._listen(self._port + run.local_rank)
+            # `trainvitals run` serves this same configuration's port itself.
+            watched = CONFIG_VARIABLE in os.environ and not run._shared.launcher
+            self._listen(self._port + run.local_rank + (_PORTS_OF_LAUNCHERS if watched else 0))
         else:
             writer = os.fsencode(f"{root} {rank} {sorted(self._labels.items())}")
             name = f"trainvitals_{hashlib.sha256(writer).hexdigest()[:12]}_rank_{run.rank}.prom"

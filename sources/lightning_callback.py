@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from trainvitals.pipeline.events import Stage
 from trainvitals.sources.lightning_packages import both
 from trainvitals.sources.lightning_watch import TrainerWatch
@@ -31,6 +33,11 @@ def _hook(action: Callable[..., None]) -> Callable[..., None]:
     return hook
 
 
+def _inner_hook(action: Callable[..., None]) -> Callable[..., None]:
+    """Under manual optimization it runs inside `training_step`, which may be compiled."""
+    return torch.compiler.disable(_hook(action))  # type: ignore[no-any-return, no-untyped-call]
+
+
 def _loop_start(stage: Stage, loaders: str) -> Callable[..., None]:
     return _hook(lambda watch, trainer: watch.loop_started(stage, getattr(trainer, loaders)))
 
@@ -57,9 +64,9 @@ class TimingCallback(AnyCallback):
     # Both, since a fit that resumes in mid-epoch starts no epoch.
     on_train_start = on_train_epoch_start = _loop_start("train", "train_dataloader")
     on_train_batch_start = _batch_start("train")
-    on_before_backward = _hook(lambda watch, *_: watch.timer.switch("forward", "backward"))
-    on_after_backward = _hook(lambda watch, _: watch.backward_ended())
-    on_before_optimizer_step = _hook(lambda watch, *_: watch.timer.switch(None, "optimizer"))
+    on_before_backward = _inner_hook(lambda watch, *_: watch.timer.switch("forward", "backward"))
+    on_after_backward = _inner_hook(lambda watch, _: watch.backward_ended())
+    on_before_optimizer_step = _inner_hook(lambda watch, *_: watch.timer.switch(None, "optimizer"))
     on_train_batch_end = _batch_end("train")
 
     on_validation_start = _loop_start("val", "val_dataloaders")

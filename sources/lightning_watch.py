@@ -39,6 +39,7 @@ class TrainerWatch:
     ) -> None:
         self.timer = timer
         self.faults = shared.faults
+        self.own_step: int | None = None  # the latest, if the module logs an x-axis of its own
         self._trainer = trainer
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._metrics = metrics
@@ -190,4 +191,10 @@ class TrainerWatch:
         if self._on_logged is None or own_axis or not self._trainer.loggers:
             return _nothing
         forward = self._on_logged
-        return lambda: forward(int(step))  # by then Lightning has read any tensor itself
+
+        def after_lightning() -> None:  # which has by now read any tensor itself
+            if "step" in metrics:
+                self.own_step = int(step)
+            forward(int(step))
+
+        return after_lightning

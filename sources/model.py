@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainvitals.pipeline.events import ModelEvent
 from trainvitals.pipeline.faults import Faults, describe
-from trainvitals.pipeline.plugins import HookSource
+from trainvitals.pipeline.plugins import HookSource, Run
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -50,6 +50,9 @@ class ModelSource(HookSource):
     def __init__(self) -> None:
         self._faults = Faults()
         self._measured: weakref.WeakSet[Module] = weakref.WeakSet()
+
+    def open(self, run: Run) -> None:
+        self._faults = run._shared.faults
 
     def measure(self, model: "Module", optimizers: Any) -> ModelEvent:
         """Measuring a model again means that it has stepped, even if its gradients are gone."""

@@ -39,6 +39,7 @@ class NvmlSource(Source):
 
     def open(self, run: Run) -> None:
         self._run = run
+        run._shared.gpu_reading_life_s = 2 + 3 * self.interval
         self._claims = Claims(run)
         self._meters: dict[Device, GpuMeter] = {}
         self._assignments: list[_Assignment] = []

@@ -56,7 +56,10 @@ class VitalsLogger(AnyCsvLogger):
         flush_logs_every_n_steps: int = 100,
         *,
         root_dir: str | os.PathLike[str] | None = None,
-        config: str | os.PathLike[str] | dict[str, Any] | None = None,
+        config: dict[str, Any]
+        | str
+        | os.PathLike[str]
+        | None = None,  # LightningCLI tries in order
     ) -> None:
         folder = save_dir if root_dir is None else root_dir
         if folder is None or (save_dir is not None and root_dir is not None):

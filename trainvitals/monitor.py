@@ -36,7 +36,10 @@ class VitalsMonitor(TimingCallback):
 
     def __init__(
         self,
-        config: str | os.PathLike[str] | dict[str, Any] | None = None,
+        config: dict[str, Any]
+        | str
+        | os.PathLike[str]
+        | None = None,  # LightningCLI tries in order
         *,
         dir: str | os.PathLike[str] | None = None,
         progress_bar: bool = True,
@@ -69,7 +72,7 @@ class VitalsMonitor(TimingCallback):
             watch.detach()
             if bridges and error is None:
                 session.runtime.bus.flush()
-                forward(watch.step)
+                forward(watch.step if watch.own_step is None else watch.own_step)
 
         try:
             self._watch = watch = TrainerWatch(

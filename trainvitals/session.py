@@ -53,6 +53,9 @@ class Session:
         self.metrics = MetricsLog(runtime.run, runtime.bus.publish)
         runtime.start(sys.orig_argv)
         exit_hooks.remember(self)
+        # The first batch needs these, and may come before a poller's thread has started.
+        for source in (*runtime.plugins(AllocatorSource), *runtime.plugins(ModelSource)):
+            source.open(runtime.run)
         self.timer = BatchTimer(
             runtime.run,
             runtime.bus.publish,
