@@ -166,7 +166,9 @@ def _step_charts(history: History, clock: _Clock) -> Iterator[Chart | None]:
     for mean_strand, longest_strand in zip(means, longest, strict=True):
         for mean, top in zip(mean_strand, longest_strand, strict=True):
             mean.high = top.high
-    yield _chart("Step time, up to the slowest", "s", {"step": means})
+    if chart := _chart("Step time", "s", {"mean": means}):
+        chart.lines[0].low = None  # the quickest batch is not kept
+        yield chart
     yield _chart("Throughput", "", {"samples/s": strands(rate)}, ranges=False) or _chart(
         "Throughput", "", {"batches/s": strands(lambda _, b: b.batches / b.total_s)}, ranges=False
     )
@@ -216,7 +218,9 @@ def _host_charts(history: History, hardware: Hardware, clock: _Clock) -> Iterato
         by_folder: defaultdict[int, Strand] = defaultdict(list)
         for stay in watchers:
             by_folder[id(stay.folder)] += clock.place(stay, getattr(stay.host_readings, name))
-        yield _chart(title, unit, {"mean of each" if several else "job": list(by_folder.values())})
+        yield _chart(
+            title, unit, {"mean a process" if several else "job": list(by_folder.values())}
+        )
 
 
 def _metric_charts(history: History) -> Iterator[Chart | None]:

@@ -4,21 +4,46 @@ import codecs
 import os
 from collections import Counter
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 from pathlib import Path
-from typing import Any, Union
+from types import NoneType
+from typing import Annotated, Any, get_args
 
 import msgspec
 
 from trainvitals.pipeline.encoding import NON_FINITE
-from trainvitals.pipeline.events import BUILT_IN_EVENTS, BUILT_IN_KINDS, Event
+from trainvitals.pipeline.events import BUILT_IN_EVENTS, BUILT_IN_KINDS, Event, kind_of
 from trainvitals.report.units import one_line, plural
 
 _CHUNK_BYTES = 1 << 18  # its events stay in the CPU's cache
 _LONGEST_LINE_BYTES = 1 << 24
 _MOST_KINDS = 5
-_ANY_EVENT: Any = Union[BUILT_IN_EVENTS]  # noqa: UP007 - built from a tuple
-_decoder = msgspec.json.Decoder(_ANY_EVENT)
 _BAD_JSON = (msgspec.MsgspecError, ValueError, RecursionError)
+_PLAUSIBLE = msgspec.Meta(ge=-(10**18), le=10**18)
+
+
+def _plausible(annotation: Any) -> Any:
+    if annotation in (int, float):
+        return Annotated[annotation, _PLAUSIBLE]
+    options = get_args(annotation)
+    return _plausible(options[0]) | None if options[1:] == (NoneType,) else annotation
+
+
+def _checked(event_type: type[Event]) -> Any:
+    """The same event, whose decoder refuses numbers that would overflow the analysis."""
+    fields: list[Any] = [
+        (field.name, _plausible(field.type), *([] if field.required else [field.default]))
+        for field in msgspec.structs.fields(event_type)
+        if _plausible(field.type) != field.type and field.name not in ("rank", "attempt")
+    ]
+    return msgspec.defstruct(
+        event_type.__name__, fields, bases=(event_type,), tag=kind_of(event_type), kw_only=True
+    )
+
+
+_ANY_EVENT: Any = reduce(or_, map(_checked, BUILT_IN_EVENTS))
+_decoder = msgspec.json.Decoder(_ANY_EVENT)
 
 
 class EventFile:
@@ -68,12 +93,12 @@ class EventFile:
 
     def _last_line(self, line: bytes) -> list[Event]:
         try:
-            event = _decoder.decode(line)
+            events: list[Event] = _decoder.decode_lines(line)
         except _BAD_JSON:
             self._torn = bool(line.strip())
             return []
         self.offset += len(line)
-        return [event]
+        return events
 
     def _decode(self, data: bytes) -> list[Event]:
         try:

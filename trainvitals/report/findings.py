@@ -27,6 +27,7 @@ _DERIVED_CODES = frozenset(
 )
 _IDLE_POLLS_FRAC = 0.9
 IDLE_S = 30.0
+_WORKING_UTIL_PCT = 10
 _TROUBLED_POLLS_FRAC = 0.1
 _FEWEST_TROUBLED_POLLS = 3
 _SMALLEST_INTRUDER_BYTES = 100e6
@@ -84,7 +85,13 @@ def _identity(gpus: Sequence[Gpu]) -> dict[str, Scalar]:
 
 def idle_gpus(history: History, hardware: Hardware) -> list[Gpu]:
     gpus = hardware.current_gpus
-    idle = [gpu for gpu in gpus if gpu.span_s >= IDLE_S and gpu.idle_frac >= _IDLE_POLLS_FRAC]
+    idle = [
+        gpu
+        for gpu in gpus
+        if gpu.span_s >= IDLE_S
+        and gpu.idle_frac >= _IDLE_POLLS_FRAC
+        and (hardware.training_util_pct(gpu) or 0.0) < _WORKING_UTIL_PCT  # else start-up was long
+    ]
     # If steps were timed on a GPU that looks idle, it is starved rather than spare.
     working = sum(stay.steps.lately().gpu_idle_frac is not None for stay in history.main)
     idle.sort(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trainvitals.report.history import History, Stay
-from trainvitals.report.readings import GpuReadings, average, highest, summed
+from trainvitals.report.readings import GpuReadings, highest, summed
 from trainvitals.report.results import GpuUse, HostUse, MemoryTrend
 from trainvitals.report.series import Climb, steady_climb
 
@@ -171,6 +171,7 @@ class Hardware:
     def __init__(self, history: History) -> None:
         self.nodes = nodes_of(history.main)
         self.launcher_nodes = nodes_of(_last_launches(history))
+        self._training_windows = {node.host: node.stays[0].training_window for node in self.nodes}
         self._every_node = [node for ranks in history.attempts for node in nodes_of(ranks)]
         self._every_node += [Node([stay]) for stay in history.launches] + self.launcher_nodes
         by_device = defaultdict(list)
@@ -237,14 +238,15 @@ class Hardware:
     def peak_host_memory_bytes(self) -> float | None:
         return highest(node.peak_memory_bytes for node in self._every_node)
 
-    def training_util_pct(self) -> float | None:
-        """The least busy of the GPUs that worked, while their hosts trained."""
-        windows = {node.host: node.stays[0].training_window for node in self.nodes}
-        utils = [
-            average(readings.util_pct.mean(windows.get(gpu.host)) for readings in gpu.readings)
-            for gpu in self.current_gpus
+    def training_util_pct(self, gpu: Gpu) -> float | None:
+        """While its host last trained or, with no steps, during its longest watch."""
+        window = self._training_windows.get(gpu.host)
+        watches = [
+            r
+            for r in gpu.readings
+            if window and r.first.time <= window[1] and window[0] <= r.last.time
         ]
-        return min([util for util in utils if util is not None and util > 1], default=None)
+        return max(watches or gpu.readings, key=lambda r: r.span_s).util_pct.mean(window)
 
 
 def nodes_of(stays: Iterable[Stay]) -> list[Node]:

@@ -11,17 +11,14 @@ from typing import Any
 import msgspec
 
 from trainvitals.pipeline.events import (
-    AllocatorEvent,
     Event,
     FindingEvent,
     GpuEvent,
     HealthEvent,
-    HostEvent,
     LoaderEvent,
-    MetricsEvent,
     ModelEvent,
     RunEvent,
-    StepEvent,
+    kind_of,
 )
 from trainvitals.pipeline.layout import Attempt, RunRecord
 from trainvitals.report.batch_forecast import BatchForecaster
@@ -51,27 +48,29 @@ class Stay:
         self.findings: dict[str, FindingEvent] = {}
 
     def extend(self, events: Sequence[Event]) -> None:
-        self.latest = max(self.latest, events[-1].time)
-        if steps := [event for event in events if type(event) is StepEvent]:
-            self.steps.extend(steps)
-            self.latest = max(self.latest, steps[-1].time)
-        if len(steps) == len(events):
-            return
-        kinds: defaultdict[type[Event], list[Any]] = defaultdict(list)
-        for event in [event for event in events if type(event) is not StepEvent]:
-            kind = type(event)
-            kinds[kind].append(event)
-            if kind in (GpuEvent, AllocatorEvent, ModelEvent):
-                self.forecaster.add(event)
-        if GpuEvent in kinds:
-            self._add_gpu_polls(kinds[GpuEvent])
-        if HostEvent in kinds:
-            self.host_readings.extend(kinds[HostEvent])
-        if MetricsEvent in kinds:
-            self.metrics.extend(kinds[MetricsEvent])
-        for kind in (RunEvent, LoaderEvent, ModelEvent, HealthEvent, FindingEvent):
-            for event in kinds.get(kind, ()):
-                self._add_fact(event)
+        by_type: defaultdict[type[Event], list[Any]] = defaultdict(list)
+        for event in events:
+            by_type[type(event)].append(event)
+        forecast_from = set()
+        for event_type, own in by_type.items():
+            self.latest = max(self.latest, own[-1].time)
+            kind = kind_of(event_type)
+            if kind in ("gpu", "allocator", "model"):
+                forecast_from.add(event_type)
+            if kind == "step":
+                self.steps.extend(own)
+            elif kind == "gpu":
+                self._add_gpu_polls(own)
+            elif kind == "host":
+                self.host_readings.extend(own)
+            elif kind == "metrics":
+                self.metrics.extend(own)
+            elif kind in ("run", "loader", "model", "health", "finding"):
+                for event in own:
+                    self._add_fact(event)
+        if forecast_from:
+            for event in [event for event in events if type(event) in forecast_from]:
+                self.forecaster.add(event)  # in their order, which tells it what went together
 
     def _add_gpu_polls(self, polls: Sequence[GpuEvent]) -> None:
         by_device = defaultdict(list)

@@ -8,7 +8,7 @@ from pathlib import Path
 from trainvitals.pipeline.events import Event, FindingEvent
 from trainvitals.pipeline.plugins import Run, Sink
 from trainvitals.report.analysis import tightest_forecast
-from trainvitals.report.findings import resource_findings
+from trainvitals.report.findings import IDLE_S, resource_findings
 from trainvitals.report.hardware import Hardware
 from trainvitals.report.history import Folder, History
 from trainvitals.report.pace import Pace
@@ -52,8 +52,8 @@ class LiveAnalysis(Sink):
                     self._catch_up()
                 return
             self._next_judgement = now + _JUDGE_EVERY_S
-            history, _, _, findings = self._assess()
-            if sum(stay.wall_s for stay in history.stays) < _PATIENCE_S and not history.judged:
+            history, pace, _, findings = self._assess()
+            if sum(stay.wall_s for stay in history.stays) < _PATIENCE_S and pace.seconds < IDLE_S:
                 findings = [found for found in findings if found.code not in _EARLY_CODES]
             fresh = self._unpublished(history, findings)
         for event in fresh:

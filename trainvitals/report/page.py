@@ -117,7 +117,7 @@ def _tiles(report: Report) -> str:
         "median step": duration(report.step_time.p50_s if report.step_time else None),
         "data wait": percent(report.data_wait_frac),
         "GPU idle": percent(report.gpu_idle_frac),
-        "if the loader kept up": f"{speedup:.1f}&times;" if speedup else ABSENT,
+        "speed-up if fed": f"{speedup:.1f}&times;" if speedup else ABSENT,
         "largest batch": number(report.max_batch_size),
         "GPU energy": energy(report.energy_j),
     }

@@ -1,6 +1,5 @@
 """One process's polls of a GPU, of its host and of the user's metrics, added up."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -14,7 +13,8 @@ _IDLE_UTIL_PCT = 1
 _THERMAL = frozenset({"software_thermal", "hardware_thermal"})
 _POWER = frozenset({"power_brake", "hardware_slowdown"})
 _CAPPED_CLOCK_FRAC = 0.6  # a GPU at full load is normally at its power cap, a little below its top
-MOST_METRICS = 200
+_MOST_METRICS = 200
+_LARGEST_METRIC = 1e290  # so that sums stay finite
 
 
 def highest(values: Iterable[Number | None]) -> Number | None:
@@ -135,16 +135,14 @@ class MetricReadings:
         self.last: dict[str, Scalar] = {}
         self.series: dict[str, Series] = {}
         self.last_step: int | None = None
-        self.overflowed = False
         self._resolution = resolution
         self._rows = 0
 
     def extend(self, rows: Sequence[MetricsEvent]) -> None:
         for row in rows:
             self.last.update(row.values)
-        if len(self.last) > MOST_METRICS:
-            self.overflowed = True
-            self.last = dict(list(self.last.items())[:MOST_METRICS])
+        if len(self.last) > _MOST_METRICS:
+            self.last = dict(list(self.last.items())[:_MOST_METRICS])
         if rows[-1].step is not None:
             self.last_step = rows[-1].step
         if self._resolution is not None:
@@ -155,7 +153,11 @@ class MetricReadings:
         values: defaultdict[str, list[float]] = defaultdict(list)
         for ordinal, row in enumerate(rows, self._rows):
             for name, value in row.values.items():
-                if name in self.last and not isinstance(value, str) and abs(value) < math.inf:
+                if (
+                    name in self.last
+                    and not isinstance(value, str)
+                    and abs(value) < _LARGEST_METRIC
+                ):
                     steps[name].append(ordinal if row.step is None else row.step)
                     values[name].append(value)
         self._rows += len(rows)

@@ -116,7 +116,7 @@ def steady_climb(series: Series, since: float) -> Climb | None:
         rates = [(b.low - a.low) / (b.start - a.start) for a, b in pairwise(floors)]
         rate = fmean(rates)
         last_part = window[edges[-2] :]
-        # A saw-tooth's last tooth, or a level reached in the last part, ends below this.
+        # Readings that levelled off as the last part began stay below this.
         expected = floors[-1].low + rate * (window[-1].start - floors[-1].start) / 2
         if rate > 0 and min(rates) > rate * 0.6 and max(b.high for b in last_part) >= expected:
             return Climb(rate, span_s)

@@ -14,7 +14,8 @@ from trainvitals.report.units import duration, one_line, percent, plural, rank_l
 
 _STARVED_FRAC = 0.15
 _OVERHEAD_FRAC = 0.3
-_BUSY_UTIL_PCT = 90
+_BUSY_UTIL_PCT = 90  # on one rank only: a GPU that spins in a collective looks busy too
+_SPARE_UTIL_PCT = 1
 
 
 @dataclass
@@ -33,9 +34,10 @@ def judge(history: History, pace: Pace, hardware: Hardware) -> Judgement:
         return _too_little(history, pace)
     if not pace.all.timed_waits:
         return Judgement("inconclusive", "The time spent waiting for data was not measured.")
-    util_pct = hardware.training_util_pct() if pace.all.gpu_idle_frac is None else None
-    kept_busy = util_pct is not None and util_pct >= _BUSY_UTIL_PCT and pace.world_size == 1
-    if kept_busy:
+    utils = [hardware.training_util_pct(gpu) or 0.0 for gpu in hardware.current_gpus]
+    # Utilisation stands in where the GPU's own clock did not time the steps.
+    util_pct = min((util for util in utils if util > _SPARE_UTIL_PCT), default=0.0)
+    if util_pct >= _BUSY_UTIL_PCT and pace.all.gpu_idle_frac is None and pace.world_size == 1:
         summary = f"The GPU was {util_pct:.0f}% busy during training."
         return Judgement("compute_bound", summary, gpus_kept_busy=True)
 

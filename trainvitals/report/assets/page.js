@@ -77,12 +77,14 @@ function options(chart, width, data) {
       points: { show: dots || few, size: dots && few ? 9 : 4, fill: paint() },
     });
     if (!line.high) return;
+    const mean = series.length - 1;
     for (const [label, values] of [["max", line.high], ["min", line.low]]) {
+      if (!values) continue;
       data.push(values);
       const quiet = chart.lines.length > 1 ? "extreme" : undefined;
       series.push({ ...shared, label, class: quiet, stroke: paint("66"), width: 0.7, points: { show: false } });
     }
-    bands.push({ series: [series.length - 2, series.length - 1], fill: paint("2b") });
+    bands.push({ series: [mean + 1, line.low ? mean + 2 : mean], fill: paint("2b") });
   });
   const whole = span(chart.axis);
   const counted = [1, 10, 100, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8].flatMap((n) => [n, 2 * n, 5 * n]);
