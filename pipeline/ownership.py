@@ -127,9 +127,11 @@ class Ownership:
     def _clear_dead_owner(self) -> None:
         owner = self._settled_owner()
         if owner is not None and self._still_writes(owner):
+            mine = (owner.host, owner.pid) == (self._me.host, self._me.pid)
+            remedy = "that is this process, so close its other agent" if mine else "let it end"
             raise FolderBusy(
                 f"{self._folder} is being written by process {owner.pid} on {owner.host}; "
-                "wait for it to end, or choose another folder"
+                f"{remedy}, or choose another folder"
             )
         # Of several processes that found the same dead owner, one at a time may remove it.
         turn = self._path.with_suffix(".turn")

@@ -100,5 +100,6 @@ def _file_name(kind: str) -> str:
     return "steps.csv" if kind == "step" else f"{kind}.csv"
 
 
-def _column_for(name: str) -> str:
+def _column_for(key: object) -> str:
+    name = str(key)  # an event that was published by hand may have any keys
     return f"values.{name}" if _CLASHES.fullmatch(name) else name

@@ -75,7 +75,7 @@ def _packer(event: Event, names: Sequence[str], values: Sequence[Any]) -> Packer
     numeric = [isinstance(value, Real) for value in values]
     texts: list[tuple[int, str]] = []
     if isinstance(event, MetricsEvent):
-        tags = list(event.values)
+        tags = list(map(str, event.values))
         texts = [(i, tags[i]) for i, value in enumerate(values) if isinstance(value, str)]
     else:
         tags = [f"{_group(event)}/{name}" for name in names]

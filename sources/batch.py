@@ -156,14 +156,14 @@ class BatchTimer:
             dataloader=dataloader,
             samples=batch.samples,
             elements=batch.elements,
-            data_wait_s=times.wait,
-            transfer_s=times.transfer,
-            compute_s=times.compute,
-            other_s=times.other,
-            forward_s=phases.get("forward") if split else None,
-            backward_s=phases["backward"] if split else None,
-            optimizer_s=phases.get("optimizer"),
-            checkpoint_s=times.checkpoint,
+            data_wait_s=_rounded(times.wait),
+            transfer_s=_rounded(times.transfer),
+            compute_s=_rounded(times.compute),
+            other_s=_rounded(times.other),
+            forward_s=_rounded(phases.get("forward")) if split else None,
+            backward_s=_rounded(phases["backward"]) if split else None,
+            optimizer_s=_rounded(phases.get("optimizer")),
+            checkpoint_s=_rounded(times.checkpoint),
             gpu_util_start_pct=batch.util,
             gpu_util_end_pct=self._utilisation() if self._shared.gpus else None,
         )
@@ -179,7 +179,7 @@ class BatchTimer:
             event, batch = held
             if loop_ended:
                 other_s = batch.times.other + self.clock.overhead(perf_counter())
-                event = replace(event, time=time.time(), other_s=other_s)
+                event = replace(event, time=time.time(), other_s=_rounded(other_s))
             self._finish(event, batch)
 
     def flush(self) -> None:
@@ -215,6 +215,11 @@ class BatchTimer:
         probe = self._allocator.probe
         if event := self._on_gpu(lambda: probe(phase, batch.stage, batch.samples, batch.elements)):
             self._publish(event)
+
+
+def _rounded(seconds: float | None) -> float | None:
+    """To 0.1 µs: further digits are noise, and a quarter of the files. `round` is far slower."""
+    return None if seconds is None else int(seconds * 1e7 + 0.5) / 1e7
 
 
 def _setting(loader: Any, name: str, expected: type) -> Any:

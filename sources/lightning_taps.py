@@ -1,12 +1,16 @@
 """Listens to one Trainer where it has no callback hook. Nothing global is touched."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from trainvitals.pipeline.faults import Faults
+from trainvitals.sources.lightning_packages import both
 
 Action = Callable[[], None]
+
+_DO_NOTHING = both("profilers", "PassThroughProfiler")
+_HOOK_SPANS = ("[Callback]", "[LightningModule]", "[LightningDataModule]", "[Strategy]")
 
 
 def _same(value: Any) -> Any:
@@ -47,11 +51,22 @@ class ProfilerTap:
     def __init__(self, inner: Any, spans: dict[str, tuple[Action, Action]], faults: Faults) -> None:
         profile, start, stop = inner.profile, inner.start, inner.stop
 
+        # The default profiler does nothing, at the price of a generator for every span. Reusing
+        # one inert object for each of Lightning's own spans pays for much of our work.
+        inert = type(inner) in _DO_NOTHING and not {"profile", "start", "stop"} & vars(inner).keys()
+        reusable: dict[str, AbstractContextManager[Any]] = {}
+
         # Closures, since Lightning calls these dozens of times for each batch.
-        def tapped_profile(action_name: str) -> Any:
-            if action_name in spans:
-                return _Span(profile(action_name), spans[action_name], faults)
-            return profile(action_name)
+        def tapped_profile(action_name: str) -> AbstractContextManager[Any]:
+            span = reusable.get(action_name)
+            if span is None:
+                reuse = inert and (action_name in spans or str(action_name).startswith(_HOOK_SPANS))
+                span = nullcontext(action_name) if reuse else profile(action_name)
+                if action_name in spans:
+                    span = _Span(span, spans[action_name], faults)
+                if reuse:
+                    reusable[action_name] = span
+            return span
 
         def act(action: Action) -> None:
             try:

@@ -41,8 +41,13 @@ LIGHTNING = """
 PLAIN = """
     import os, sys, time
     from trainvitals import Agent
+    if gloo := "gloo" in sys.argv:
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
     with Agent() as agent:
         for step in agent.steps(range(4)):
+            if gloo:
+                dist.barrier()
             agent.log({"rank": int(os.environ["RANK"])})
         agent.flush()
         # Stands in for a collective: no rank ends before all have begun.
@@ -53,6 +58,8 @@ PLAIN = """
             time.sleep(0.01)
         if "fail" in sys.argv and not attempt:
             sys.exit(1) if os.environ["RANK"] == "1" else time.sleep(60)
+    if gloo:
+        dist.destroy_process_group()
 """
 
 
@@ -113,7 +120,7 @@ def test_torchrun_with_a_plain_loop(launcher):
 
 def test_two_torchrun_agents_as_two_nodes():
     command, worker = on_loopback("--nnodes=2"), script(PLAIN)
-    for node in [start([*command, f"--node-rank={rank}", worker]) for rank in (1, 0)]:
+    for node in [start([*command, f"--node-rank={rank}", worker, "gloo"]) for rank in (1, 0)]:
         finish(node)
     assert_one_folder_a_rank(the_only_run())
 

@@ -1,0 +1,98 @@
+"""A convolutional network with steps of about 50 ms, with and without the monitor.
+
+Two fits differ by more than the monitor costs, so the cost is also taken within each fit: the CPU
+time of every other thread, and the training thread's outside the forward and backward passes.
+"""
+
+import time
+from statistics import median, quantiles
+
+import lightning as L
+import torch
+from torch import nn
+
+from benchmarks.measuring import interleave, judge, quiet_scratch, show
+from trainvitals import VitalsMonitor
+
+STEPS = 600
+ROUNDS = 4
+STEP_S = 0.05
+
+
+class Net(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        layers = []
+        for before, after in ((3, 32), (32, 64), (64, 128)):
+            layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after)]
+            layers += [nn.ReLU(), nn.MaxPool2d(2)]
+        self.net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
+        self.ends, self.arithmetic_s = [], 0.0
+
+    def timed(self, work):
+        began = time.thread_time()
+        result = work()
+        self.arithmetic_s += time.thread_time() - began
+        return result
+
+    def training_step(self, batch, batch_idx):
+        loss = self.timed(lambda: nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
+        self.log("loss", loss)
+        return loss
+
+    def backward(self, loss):
+        self.timed(loss.backward)
+
+    def on_train_batch_end(self, *_):
+        self.ends.append(time.perf_counter())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-3)
+
+
+def fit(make_callback, batch_size, steps=STEPS):
+    torch.manual_seed(0)
+    model, batch = Net(), [torch.randn(batch_size, 3, 32, 32), torch.randint(10, (batch_size,))]
+    began = time.process_time()
+    L.Trainer(
+        max_epochs=1,
+        accelerator="cpu",
+        logger=False,
+        callbacks=[make_callback()],
+        enable_progress_bar=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+    ).fit(model, iter([batch] * steps))
+    cpu_s = time.process_time() - began
+    times = [1e3 * (b - a) for a, b in zip(model.ends, model.ends[1:], strict=False)]
+    return {"cpu": cpu_s, "rest": cpu_s - model.arithmetic_s, "times": times}
+
+
+def main():
+    torch.set_num_threads(1)
+    with quiet_scratch():
+        batch_size = round(32 * 1e3 * STEP_S / median(fit(L.Callback, 32, 20)["times"]))
+    print(f"A convolutional network, batches of {batch_size} ({STEPS} steps, {ROUNDS} rounds)")
+    results = interleave(
+        {
+            "unmonitored": lambda folder: fit(L.Callback, batch_size),
+            "monitored": lambda folder: fit(lambda: VitalsMonitor(dir=folder), batch_size),
+        },
+        ROUNDS,
+    )
+    for name, runs in results.items():
+        times = [step for run in runs for step in run["times"]]
+        print(
+            f"  {name}: median step {median(times):.1f} ms, p99.9 {quantiles(times, n=1000)[-1]:.1f} ms"
+        )
+    pairs = list(zip(*results.values(), strict=True))
+    whole, rest = (
+        [100 * (b[key] - a[key]) / a["cpu"] for a, b in pairs] for key in ("cpu", "rest")
+    )
+    show("more CPU, whole fits compared", whole, "%")
+    show("more CPU, outside forward and backward", rest, "%")
+    judge("target under 0.5 %", median(rest) < 0.5)
+
+
+if __name__ == "__main__":
+    main()

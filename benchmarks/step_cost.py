@@ -1,0 +1,161 @@
+"""What a callback adds to each step of a tiny model, in the whole process's CPU time.
+
+A shared machine's speed drifts by more than is being measured. So each contender has a process,
+and they take turns on one core, a few dozen steps at a time.
+"""
+
+import multiprocessing
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from functools import partial
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import DeviceStatsMonitor
+from lightning.pytorch.loggers import CSVLogger
+
+from benchmarks.measuring import interleave, judge_ratio, quiet_scratch, show
+from trainvitals import VitalsMonitor
+
+STEPS = 4000
+ROUNDS = 7
+STEPS_IN_A_TURN = 40
+PEER = "DeviceStatsMonitor with CSVLogger"
+
+
+class Tiny(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(8, 1)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.layer(batch[0]).sum()
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-4)
+
+
+def batches(steps, pass_turn):
+    batch = [torch.ones(4, 8), torch.ones(4)]
+    for step in range(steps):
+        if step % STEPS_IN_A_TURN == 0:
+            pass_turn()
+        yield batch
+
+
+def fit(make_callback, steps=STEPS, pass_turn=lambda: None, **options):
+    """Microseconds a step, from start to close: of the whole process, and of the caller."""
+    torch.set_num_threads(1)
+    process, caller = time.process_time(), time.thread_time()
+    L.Trainer(
+        max_epochs=1,
+        accelerator="cpu",
+        callbacks=[make_callback()],
+        enable_progress_bar=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        **{"logger": False, **options},
+    ).fit(Tiny(), batches(steps, pass_turn))
+    return (time.process_time() - process) / steps * 1e6, (
+        time.thread_time() - caller
+    ) / steps * 1e6
+
+
+def contend(name, steps, mine, following, results):
+    def pass_turn():
+        following.release()
+        mine.acquire()
+
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    with quiet_scratch() as folder:
+        make, options = L.Callback, {}
+        if name == "VitalsMonitor":
+            make = partial(VitalsMonitor, dir=folder)
+        elif name == PEER:
+            make = partial(DeviceStatsMonitor, cpu_stats=True)
+            options = {"logger": CSVLogger(folder), "log_every_n_steps": 1}
+        mine.acquire()
+        results.put((name, fit(make, steps, pass_turn, **options)))
+        following.release()
+
+
+def take_turns(names, steps, rounds):
+    fork, found = multiprocessing.get_context("fork"), {name: [] for name in names}
+    for _ in range(rounds):
+        turns, results = [fork.Semaphore(0) for _ in names], fork.Queue()
+        processes = [
+            fork.Process(target=contend, args=(name, steps, turns[n - 1], turns[n], results))
+            for n, name in enumerate(names)
+        ]
+        for process in processes:
+            process.start()
+        turns[-1].release()
+        for process in processes:
+            process.join()
+            if process.exitcode:
+                raise SystemExit("a contender failed")
+        for name, cost in (results.get() for _ in names):
+            found[name].append(cost)
+    return found
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def under_traceml(folder, *flags):
+    """TraceML patches torch and has a second process, whose CPU time is not counted here."""
+    places = [f"--aggregator-port={free_port()}", f"--master-port={free_port()}"]
+    places += [f"--{name}=127.0.0.1" for name in ("master-addr", "aggregator-bind-host")]
+    paths = [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH", "")]
+    command = ["traceml", "run", *places, *flags, __file__, "--args", "one-fit"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
+    with open(os.path.join(folder, "cost.txt")) as file:
+        return tuple(map(float, file.read().split()))
+
+
+def added(results, name, part):
+    return [
+        run[part] - bare[part] for run, bare in zip(results[name], results["bare"], strict=True)
+    ]
+
+
+def main():
+    print(f"Added CPU time per step of a tiny model ({STEPS:,} steps, {ROUNDS} rounds)")
+    with quiet_scratch() as folder:  # first-use imports are paid once a process, not once a step
+        fit(partial(VitalsMonitor, dir=folder), 50)
+    results = take_turns(["bare", "VitalsMonitor", PEER], STEPS, ROUNDS)
+    show("the step itself, with an empty callback", [run[0] for run in results["bare"]], "µs")
+    show(PEER, added(results, PEER, 0), "µs")
+    show("VitalsMonitor, whole process", added(results, "VitalsMonitor", 0), "µs")
+    show("VitalsMonitor, training thread", added(results, "VitalsMonitor", 1), "µs")
+    judge_ratio(added(results, PEER, 0), added(results, "VitalsMonitor", 0), 10)
+
+    longer = take_turns(["bare", "VitalsMonitor"], 10 * STEPS, 1)
+    show("VitalsMonitor, ten times the steps", added(longer, "VitalsMonitor", 0), "µs")
+    if shutil.which("traceml"):
+        both = {
+            "bare": lambda folder: under_traceml(folder, "--disable-traceml"),
+            "on": under_traceml,
+        }
+        show("TraceML, training process only", added(interleave(both, 3), "on", 0), "µs")
+    else:
+        print("  TraceML is not installed (pip install traceml-ai)")
+
+
+if __name__ == "__main__":
+    if "one-fit" in sys.argv:
+        with open("cost.txt", "w") as result:
+            print(*fit(L.Callback), file=result)
+    else:
+        main()
