@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.report.runs import EPOCH, GB, Process, codes, finish, in_step
+from tests.report.test_batch_forecast import Simulation
 from trainvitals.pipeline.events import ModelEvent
 from trainvitals.report.reader import read_report
 
@@ -149,6 +150,17 @@ def test_energy_adds_up_over_requeues_but_the_request_is_for_one_set_of_gpus(tmp
     report = read_report(tmp_path)
     assert report.energy_j == 3 * 300 * 100
     assert "1 x Test GPU" in report.paper_paragraph
+
+
+def test_the_largest_batch_is_the_one_that_fits_the_tightest_rank(tmp_path):
+    forecasts = []
+    for rank, taken_by_others in enumerate((GB, 5 * GB)):
+        memory = Simulation().train().poll(taken_by_others)
+        forecasts.append(memory.result().max_batch_size)
+        process = Process(tmp_path, rank, ranks=2, host=f"node-{rank}").batches(20)
+        process.events += [replace(event, time=process.now) for event in memory.events]
+        process.end().save()
+    assert read_report(tmp_path).max_batch_size == forecasts[1] < forecasts[0]
 
 
 def test_a_missing_rank_is_reported(tmp_path):

@@ -66,6 +66,15 @@ def test_a_corrupt_line_is_named_and_the_rest_is_reported(events, line):
     assert "events.jsonl has 1 corrupt line, skipped (line 10" in report.problems[0]
 
 
+def test_lines_longer_than_a_chunk_are_read_and_counted(events):
+    insert(events, b'{"kind":"metrics","time":18e8,"values":{"note":"' + b"x" * 600_000 + b'"}}')
+    insert(events, b"garbage", at=50)
+    insert(events, b"\0" * 20_000_000, at=60)
+    report = read_report(events.parent)
+    assert (len(report.metrics["note"]), report.status) == (600_000, "completed")
+    assert "1 corrupt line, skipped (line 51" in report.problems[0]
+
+
 def test_a_torn_last_line_is_a_problem_only_once_its_writer_is_gone(events):
     events.write_bytes(events.read_bytes()[:-20])
     owner = Ownership(events.parent)

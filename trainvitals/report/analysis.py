@@ -32,6 +32,7 @@ def analyse(history: History) -> Report:
     forecast = tightest_forecast(history.main)
     model = _model_size(history.main)
     loader = history.main[0].loader if history.main else None
+    time = time_spent(history)
     straggler = judgement.straggler
     dropped = dropped_by_sink(history)
     advised_workers = judgement.advised_num_workers
@@ -59,7 +60,7 @@ def analyse(history: History) -> Report:
         dropped_events=dropped.total() if dropped else None,
         findings=sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)),
         post_mortem=post_mortem,
-        time=time_spent(history),
+        time=time,
         step_time=pace.step_time(),
         batch_forecast=forecast,
         model=model,
@@ -72,7 +73,7 @@ def analyse(history: History) -> Report:
             for name, value in ranks[0].metrics.last.items()
         },
         request=next_request(history, hardware, ending.status, post_mortem, advised_workers),
-        paper_paragraph=paper_paragraph(history, hardware, model),
+        paper_paragraph=paper_paragraph(history, hardware, model, time.wall_s),
         problems=history.problems,
     )
 

@@ -98,7 +98,7 @@ class Ending:
             )
         if first := self.first_stopped():
             others = sum(stay.status == "running" for stay in self.ranks)
-            at = "" if first.last_step is None else f" after step {first.last_step}"
+            at = "" if first.last_step is None else f"; its last recorded step is {first.last_step}"
             on = f" on {one_line(first.host, 60)}" if first.host else ""
             yield Finding(
                 code="dead_rank",

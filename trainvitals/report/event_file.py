@@ -31,7 +31,7 @@ def _plausible(annotation: Any) -> Any:
 
 
 def _checked(event_type: type[Event]) -> Any:
-    """The same event, whose decoder refuses numbers that would overflow the analysis."""
+    """The same event, refused if it has no time or a number that would overflow the analysis."""
     fields: list[Any] = [
         (field.name, _plausible(field.type), *([] if field.required else [field.default]))
         for field in msgspec.structs.fields(event_type)
@@ -50,7 +50,6 @@ class EventFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0
-        self._lines = 0
         self._corrupt = 0
         self._first_corrupt = ""
         self._unknown: Counter[str] = Counter()
@@ -78,16 +77,18 @@ class EventFile:
                 if head == codecs.BOM_UTF8:
                     self.offset = self.offset or len(head)
                 end = os.fstat(file.fileno()).st_size  # a fast writer must not keep us here
-                file.seek(self.offset)
-                while self.offset < end and (data := file.read(_CHUNK_BYTES)):
-                    rest = file.readline(_LONGEST_LINE_BYTES)
-                    data += rest
-                    whole = len(data) if len(rest) == _LONGEST_LINE_BYTES else data.rfind(b"\n") + 1
-                    self.offset += whole
-                    yield self._decode(data[:whole])
-                    if whole < len(data):
-                        yield self._last_line(data[whole:]) if finished else []
+                while self.offset < end:
+                    file.seek(self.offset)
+                    data = file.read(_CHUNK_BYTES)
+                    if b"\n" not in data:
+                        data += file.readline(_LONGEST_LINE_BYTES)
+                    whole = data.rfind(b"\n") + 1
+                    if not whole and len(data) < _LONGEST_LINE_BYTES:
+                        yield self._last_line(data) if finished else []
                         return
+                    events = self._decode(memoryview(data)[: whole or None])
+                    self.offset += whole or len(data)
+                    yield events
         except OSError as error:
             self._failure = f"cannot be read: {error.strerror}"
 
@@ -100,23 +101,29 @@ class EventFile:
         self.offset += len(line)
         return events
 
-    def _decode(self, data: bytes) -> list[Event]:
+    def _decode(self, data: memoryview) -> list[Event]:
         try:
             events = _decoder.decode_lines(data)
-            self._lines += data.count(b"\n")
         except _BAD_JSON:
             events = []
-            for line in data.splitlines():
-                self._lines += 1
+            for index, line in enumerate(bytes(data).split(b"\n")):
                 try:
                     events.append(_decoder.decode(line))
                 except _BAD_JSON:
-                    events += self._salvage(line)
+                    events += self._salvage(line, index)
         return events
 
-    def _salvage(self, line: bytes) -> list[Event]:
+    def _lines_before_chunk(self) -> int:
+        """Counted only when one is corrupt, since counting costs a fifth as much as decoding."""
+        with self.path.open("rb") as file:
+            return sum(
+                file.read(min(_CHUNK_BYTES, self.offset - start)).count(b"\n")
+                for start in range(0, self.offset, _CHUNK_BYTES)
+            )
+
+    def _salvage(self, line: bytes, index: int) -> list[Event]:
         # A crash can leave a hole of zeros, and joined files a byte order mark, before a line.
-        line = line.strip(b"\0 \t").removeprefix(codecs.BOM_UTF8)
+        line = line.strip(b"\0 \t\r").removeprefix(codecs.BOM_UTF8)
         if not line:
             return []
         try:
@@ -134,7 +141,8 @@ class EventFile:
             return [msgspec.convert(measured, _ANY_EVENT)]
         except _BAD_JSON as error:
             self._corrupt += 1
-            self._first_corrupt = self._first_corrupt or f"line {self._lines}: {error}"
+            if not self._first_corrupt:
+                self._first_corrupt = f"line {self._lines_before_chunk() + index + 1}: {error}"
             return []
 
     def problems(self) -> list[str]:
@@ -145,7 +153,7 @@ class EventFile:
                 f"({'the first is ' * (self._corrupt > 1)}{one_line(self._first_corrupt, 200)})"
             )
         if self._torn:
-            found.append(f"ends in a line that was cut short (line {self._lines + 1}), skipped")
+            found.append("ends in a line that was cut short, skipped")
         if self._unknown:
             kinds = ", ".join(one_line(kind, 40) for kind in self._unknown)
             found.append(

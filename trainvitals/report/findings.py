@@ -45,7 +45,7 @@ def resource_findings(history: History, hardware: Hardware) -> list[Finding]:
         *_throttling(hardware),
         *_shared_gpus(hardware),
         *_gpu_errors(hardware),
-        *_slow_checkpoints(history),
+        *slow_checkpoints(history),
         *_lost_events(history),
     ]
 
@@ -244,7 +244,7 @@ def _memory_creep(hardware: Hardware) -> Iterator[Finding]:
         )
 
 
-def _slow_checkpoints(history: History) -> Iterator[Finding]:
+def slow_checkpoints(history: History) -> Iterator[Finding]:
     seconds: dict[int, float] = {}
     counts: Counter[int] = Counter()
     for stay in (stay for ranks in history.judged for stay in ranks):

@@ -75,7 +75,9 @@ def next_request(
     return Request(margin_frac=MARGIN_FRAC, sbatch=sbatch, notes=notes)
 
 
-def paper_paragraph(history: History, hardware: Hardware, model: ModelSize | None) -> str:
+def paper_paragraph(
+    history: History, hardware: Hardware, model: ModelSize | None, wall_s: float
+) -> str:
     stays = history.main or history.launches
     record = stays[0].folder.record if stays else None
     subject = "The model was trained" if history.judged else "The job ran"
@@ -90,7 +92,7 @@ def paper_paragraph(history: History, hardware: Hardware, model: ModelSize | Non
     ]
     if record and record.hardware.cpu:
         machines.append(one_line(record.hardware.cpu, 80))
-    text = f"{subject} for {duration(job_s(history))}"
+    text = f"{subject} for {duration(wall_s)}"
     if machines:
         text += f" on {' and '.join(machines)}"
     if len(hardware.watched_nodes) > 1:

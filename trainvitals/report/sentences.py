@@ -136,7 +136,9 @@ def _out_of(used: float, limit: float | None) -> str:
 
 
 def last_moments(post_mortem: PostMortem) -> str:
-    parts = [] if post_mortem.last_step is None else [f"Last step {post_mortem.last_step}."]
+    parts = (
+        [] if post_mortem.last_step is None else [f"Last recorded step {post_mortem.last_step}."]
+    )
     for name, trend in (("Host", post_mortem.host_memory), ("GPU", post_mortem.gpu_memory)):
         if trend:
             parts.append(f"{name} memory {_trend(trend)}.")

@@ -2,16 +2,18 @@
 
 import heapq
 import math
+from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from trainvitals.pipeline.events import StepEvent
 
 WARM_UP_BATCHES = 3
 _RECENT_BATCHES = 32
 _BINS_PER_E_FOLD = 100  # percentiles are good to half a percent
-_LONGEST_BATCH_S = 1e8  # beyond this, or below zero, a line is corrupt
+_SHORTEST_BATCH_S = 1e-9  # anything less was not timed
 _MOST_ONE_OFFS = 8  # as often as torch.compile recompiles a function
 _ONE_OFF_FACTOR = 10
 _ONE_OFF_S = 0.25
@@ -140,7 +142,7 @@ class StepLedger:
         for event in events:
             total = (event.data_wait_s or 0.0) + (event.transfer_s or 0.0)
             total += (event.compute_s or 0.0) + (event.other_s or 0.0)
-            if 0 <= total < _LONGEST_BATCH_S:
+            if total >= _SHORTEST_BATCH_S:
                 seconds += total
                 if event.checkpoint_s:
                     seconds -= event.checkpoint_s
@@ -149,64 +151,83 @@ class StepLedger:
         return seconds
 
     def _add_steady(self, events: Sequence[StepEvent]) -> None:
-        # This loop is most of what a report costs, and it runs beside training: keep it flat.
-        totals = []
-        shift, key, block = self.shift, None, Block()
+        totals: list[float] = []
+        start = 0
+        while start < len(events):
+            key = self._key_of(events[start].step)
+            end = bisect_left(events, (key + 1) << self.shift, start + 1, key=attrgetter("step"))
+            block = self._summed(events[start:end], totals)
+            if key in self.blocks:
+                self.blocks[key].absorb(block)
+            elif block.batches:
+                self.blocks[key] = block
+            start = end
+        totals.sort()
+        start = 0
+        while start < len(totals):
+            step_bin = math.floor(math.log(totals[start]) * _BINS_PER_E_FOLD)
+            end = bisect_left(totals, math.exp((step_bin + 1) / _BINS_PER_E_FOLD), start + 1)
+            self.step_times[step_bin] += end - start
+            start = end
+
+    def _summed(self, events: Sequence[StepEvent], totals: list[float]) -> Block:
+        """These batches as one block. Adds each one's time to `totals`."""
+        # This loop is most of what a report costs, and it runs beside training: hence the locals.
+        block, earlier = Block(), len(totals)
+        samples = untimed_waits = 0
+        total_s = wait_s = compute_s = backward_s = forward_and_optimizer_s = 0.0
+        gpu_timed_s = gpu_idle_s = gpu_starved_s = longest_s = 0.0
+        quickest_own_s = math.inf
         slow_s = self._slowest[0][0] if len(self._slowest) > _MOST_ONE_OFFS else -1.0
         for event in events:
-            wait = event.data_wait_s
-            compute = event.compute_s or 0.0
-            total = (wait or 0.0) + (event.transfer_s or 0.0) + compute + (event.other_s or 0.0)
-            if not 0.0 < total < _LONGEST_BATCH_S:
+            wait = event.data_wait_s or 0.0
+            own = compute = event.compute_s or 0.0
+            total = wait + (event.transfer_s or 0.0) + compute + (event.other_s or 0.0)
+            if total < _SHORTEST_BATCH_S:
                 continue
             totals.append(total)
-            if event.step >> shift != key:
-                block = self._block_of(event.step)
-                shift = self.shift
-                key = event.step >> shift
-            block.batches += 1
-            block.samples += event.samples or 0
-            block.total_s += total
-            block.compute_s += compute
-            block.end = event.time
-            if total > block.longest_s:
-                block.longest_s = total
-            if wait is not None:
-                block.timed_waits += 1
-                block.wait_s += wait
-                if event.batch == 0:
-                    block.epoch_wait_s += wait
-            own = compute
+            samples += event.samples or 0
+            total_s += total
+            wait_s += wait
+            compute_s += compute
+            if total > longest_s:
+                longest_s = total
+            if event.data_wait_s is None:
+                untimed_waits += 1
+            if event.batch == 0:
+                block.epoch_wait_s += wait
             if (backward := event.backward_s) is not None:
                 own -= backward
-                block.backward_s += backward
-                block.forward_and_optimizer_s += (event.forward_s or 0.0) + (
-                    event.optimizer_s or 0.0
-                )
-            if own < block.quickest_own_s:
-                block.quickest_own_s = own
+                backward_s += backward
+                forward_and_optimizer_s += (event.forward_s or 0.0) + (event.optimizer_s or 0.0)
+            if own < quickest_own_s:
+                quickest_own_s = own
             if (idle := event.gpu_idle_s) is not None:
-                block.gpu_timed_s += total
-                block.gpu_idle_s += idle
-                if wait:
-                    block.gpu_starved_s += idle if idle < wait else wait
+                gpu_timed_s += total
+                gpu_idle_s += idle
+                gpu_starved_s += idle if idle < wait else wait
             if event.checkpoint_s:
                 block.checkpoint_s += event.checkpoint_s
-                self.checkpoint_s += event.checkpoint_s
                 self.checkpoints += 1
             if compute > slow_s:
                 slow_s = self._note_slow(compute, idle is not None)
-        log, floor = math.log, math.floor
-        self.step_times.update([floor(log(total) * _BINS_PER_E_FOLD) for total in totals])
+        self.checkpoint_s += block.checkpoint_s
+        block.batches = len(totals) - earlier
+        block.timed_waits = block.batches - untimed_waits
+        block.samples, block.end = samples, events[-1].time
+        block.total_s, block.wait_s, block.compute_s = total_s, wait_s, compute_s
+        block.backward_s, block.forward_and_optimizer_s = backward_s, forward_and_optimizer_s
+        block.gpu_timed_s, block.gpu_idle_s = gpu_timed_s, gpu_idle_s
+        block.gpu_starved_s = gpu_starved_s
+        block.longest_s, block.quickest_own_s = longest_s, quickest_own_s
+        return block
 
-    def _block_of(self, step: int) -> Block:
+    def _key_of(self, step: int) -> int:
+        """Widens the blocks until this step's fits among them."""
         while step >> self.shift not in self.blocks and len(self.blocks) >= self._resolution:
             self.blocks = self.coarsened(self.shift + 1)
             self.shift += 1
-        key = step >> self.shift
-        if key not in self.blocks:
-            self.blocks[key] = Block()
-        return self.blocks[key]
+        return step >> self.shift
 
     def _note_slow(self, compute_s: float, gpu_timed: bool) -> float:
         """Keeps the slowest batches, and returns what it takes to join them."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from trainvitals.pipeline.events import Scalar
+from trainvitals.report.findings import slow_checkpoints
 from trainvitals.report.hardware import Hardware, Node
 from trainvitals.report.history import History, Stay
 from trainvitals.report.loader_advice import LoaderAdvice, advise
@@ -41,7 +42,7 @@ def judge(history: History, pace: Pace, hardware: Hardware) -> Judgement:
         summary = f"The GPU was {util_pct:.0f}% busy during training."
         return Judgement("compute_bound", summary, gpus_kept_busy=True)
 
-    judgement = _by_overhead(pace)
+    judgement = _by_overhead(history, pace)
     laggard = _latest_laggard(history)
     straggler = laggard if laggard and laggard.cause != "pauses" else None
     starved = pace.all.starved_frac
@@ -83,18 +84,17 @@ def _too_little(history: History, pace: Pace) -> Judgement:
     )
 
 
-def _by_overhead(pace: Pace) -> Judgement:
+def _by_overhead(history: History, pace: Pace) -> Judgement:
     """The verdict if neither the loader nor a straggler is to blame."""
     blocks = pace.by_rank.values()
     on_gpu = pace.all.gpu_idle_frac is not None
     overhead = min(block.overhead_frac for block in blocks)
     saving = max(block.share(block.checkpoint_s) for block in blocks)
     if saving >= _OVERHEAD_FRAC and (not on_gpu or overhead >= _OVERHEAD_FRAC):
-        return Judgement(
-            "overhead_bound",
-            f"Saving checkpoints takes {percent(saving)} of the training time.",
-            "Save less often, or in the background with `AsyncCheckpointIO`.",
-        )
+        if slow := next(slow_checkpoints(history), None):
+            return Judgement("overhead_bound", slow.message, slow.action)
+        summary = f"Saving checkpoints takes {percent(saving)} of the training time."
+        return Judgement("overhead_bound", summary, "Save less often.")
     if overhead < _OVERHEAD_FRAC:
         busy = 1 - pace.all.starved_frac - pace.all.overhead_frac
         subject = "The GPU is at work for" if on_gpu else "The model's own work takes"
