@@ -144,7 +144,7 @@ def test_a_test_after_the_fit_leaves_the_verdict_on_the_fit(tmp_path):
         (2, 0.2, 8, 2.1, 6, "2 loader workers, 8 CPUs allowed and 2.1 used: try `num_workers=6`"),
         (2, 0.04, 64, 2.5, 4, "num_workers=4"),
         (0, 0.16, 16, 1.0, 3, "num_workers=3"),
-        (0, 0.16, 2, 1.0, 1, "num_workers=1"),
+        (0, 0.16, 2, 1.0, 1, "`num_workers=1`. To keep up fully it needs about 3"),
         (4, 0.08, 4, 3.9, None, "more workers would only compete"),
         (4, 0.08, 4, 0.8, 8, "storage"),
     ],

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from trainvitals.report.batch_forecast import BatchForecast
 from trainvitals.report.ending import MOST_RANKS, Ending, last_step
 from trainvitals.report.findings import dropped_by_sink, recorded_findings, resource_findings
 from trainvitals.report.hardware import Hardware
-from trainvitals.report.history import History, Stay, world_size
+from trainvitals.report.history import History, Stay, tightest_forecast, world_size
 from trainvitals.report.pace import Pace, time_spent
 from trainvitals.report.readings import summed
 from trainvitals.report.request import next_request, paper_paragraph
@@ -76,12 +75,6 @@ def analyse(history: History) -> Report:
         paper_paragraph=paper_paragraph(history, hardware, model, time.wall_s),
         problems=history.problems,
     )
-
-
-def tightest_forecast(ranks: Sequence[Stay]) -> BatchForecast | None:
-    """The batch must fit on every rank."""
-    forecasts = [forecast for stay in ranks if (forecast := stay.forecaster.result())]
-    return min(forecasts, key=lambda forecast: forecast.max_batch_size, default=None)
 
 
 def _batch_size(ranks: Sequence[Stay]) -> int | None:

@@ -21,7 +21,7 @@ from trainvitals.pipeline.events import (
     kind_of,
 )
 from trainvitals.pipeline.layout import Attempt, RunRecord
-from trainvitals.report.batch_forecast import BatchForecaster
+from trainvitals.report.batch_forecast import BatchForecast, BatchForecaster
 from trainvitals.report.readings import GpuReadings, HostReadings, MetricReadings
 from trainvitals.report.step_ledger import StepLedger
 
@@ -191,6 +191,12 @@ class History:
 def world_size(ranks: Sequence[Stay]) -> int:
     declared = [stay.start.world_size or 1 for stay in ranks if stay.start]
     return max([*declared, *(stay.rank + 1 for stay in ranks)], default=0)
+
+
+def tightest_forecast(ranks: Sequence[Stay]) -> BatchForecast | None:
+    """The batch must fit on every rank."""
+    forecasts = [forecast for stay in ranks if (forecast := stay.forecaster.result())]
+    return min(forecasts, key=lambda forecast: forecast.max_batch_size, default=None)
 
 
 def _settings(ranks: Sequence[Stay]) -> tuple[object, ...]:

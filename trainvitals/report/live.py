@@ -7,10 +7,9 @@ from pathlib import Path
 
 from trainvitals.pipeline.events import Event, FindingEvent
 from trainvitals.pipeline.plugins import Run, Sink
-from trainvitals.report.analysis import tightest_forecast
 from trainvitals.report.findings import IDLE_S, resource_findings
 from trainvitals.report.hardware import Hardware
-from trainvitals.report.history import Folder, History
+from trainvitals.report.history import Folder, History, tightest_forecast
 from trainvitals.report.pace import Pace
 from trainvitals.report.results import Finding
 from trainvitals.report.sentences import VERDICT_NAMES, forecast_line, pace_line

@@ -47,7 +47,10 @@ def advise(block: Block, loader: LoaderEvent | None, node: Node | None) -> Loade
     room = math.floor(allowed) - (0 if sleeps else 2 if allowed > 4 else 1)
     advised = min(needed, max(room, 1))
     if advised > workers:
-        return LoaderAdvice(f"{facts}: try `num_workers={advised}`.", advised)
+        text = f"{facts}: try `num_workers={advised}`."
+        if advised * _HEADROOM < needed - 1:
+            text += f" To keep up fully it needs about {needed}, and CPUs for them."
+        return LoaderAdvice(text, advised)
     if not sleeps:
         return LoaderAdvice(
             f"{facts}: there is no CPU for another worker. Ask for {needed + 1} CPUs{each}, "
