@@ -53,6 +53,7 @@ class Network(L.LightningModule):
 
 
 def train(folder, loop, steps, loader_s=0.0, compute_s=0.0):
+    os.environ["WORLD_SIZE"] = "2"  # Lightning removes it after a fit
     network = Network(compute_s)
     loader = DataLoader(Delayed(steps, loader_s), batch_size=None)
     if loop == "lightning":
@@ -94,7 +95,6 @@ def work(rank, root, port, args):
         MASTER_PORT=str(port),
         RANK=str(rank),
         LOCAL_RANK=str(rank),
-        WORLD_SIZE="2",
         LOCAL_WORLD_SIZE="2",
     )
     warnings.simplefilter("ignore")
@@ -130,7 +130,8 @@ def main():
             report = read_report(root / str(index))
             sort = "balanced" if rank is None else "slowed"
             step_s[sort].append(report.step_time.mean_s)
-            if (report.straggler_rank, report.straggler_cause) == (rank, cause):
+            both_seen = [summary.status for summary in report.per_rank] == ["completed"] * 2
+            if both_seen and (report.straggler_rank, report.straggler_cause) == (rank, cause):
                 right[sort] += 1
             else:
                 print(f"run {index} ({loop}), slow rank {rank}, {cause}: {report.summary}")
