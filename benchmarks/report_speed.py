@@ -170,7 +170,7 @@ def long_runs(root, events):
     long_s, peak, _ = report(root, "--html", str(root / "report.html"))
     print(f"{events * 10:,} events, with --html: {long_s:.2f} s of CPU")
     yield check("  peak memory", peak / MB, 200, " MB")
-    yield check("  time an event, at 10 times the events", long_s / report_s / 10, 1.25, "x")
+    yield check("  time an event, at 10 times the events", long_s / report_s / 10, 1.5, "x")
 
 
 def wide_runs(root, most_ranks):

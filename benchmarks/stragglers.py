@@ -100,7 +100,7 @@ def work(rank, root, port, args):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", rank=rank, world_size=2)
     with open(os.devnull, "w") as quiet, contextlib.redirect_stderr(quiet):
         step_s = {}
         for loop in LOOPS:

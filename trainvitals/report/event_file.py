@@ -138,7 +138,7 @@ class EventFile:
                 for name, value in fields.items()
                 if not (isinstance(value, str) and value in NON_FINITE)
             }
-            return [msgspec.convert(measured, _ANY_EVENT)]
+            return [_decoder.decode(msgspec.json.encode(measured))]
         except _BAD_JSON as error:
             self._corrupt += 1
             if not self._first_corrupt:
