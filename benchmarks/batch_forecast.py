@@ -124,7 +124,11 @@ def random_case(draw):
     options = (draw.choice((32, 96)), draw.choice((256, 4096)), draw.choice((0, 0.1)))
     model, data, batch_size = draw.choice(
         [
-            (partial(mlp, 128, *widths, 10, activation=activation), vectors, draw.choice((32, 256))),
+            (
+                partial(mlp, 128, *widths, 10, activation=activation),
+                vectors,
+                draw.choice((32, 256)),
+            ),
             (partial(convnet, *(width // 4 for width in widths)), images, draw.choice((4, 16))),
             (partial(Transformer, *options, draw.random() < 0.25), tokens, draw.choice((2, 4))),
         ]

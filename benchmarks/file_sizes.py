@@ -30,10 +30,12 @@ def bytes_per_event(event, rank):
 
 def measure():
     import msgspec
+    import torch
 
     from tests.toys import Toy, loader, trainer
     from trainvitals import GpuEvent, HostEvent, StepEvent, VitalsMonitor
 
+    torch.cuda.is_available = lambda: False  # a CUDA build would believe the simulated driver
     with quiet_scratch() as folder:
         trainer(VitalsMonitor(dir=folder)).fit(Toy(step_s=0.02), loader(100))
         files = len(os.listdir(folder))
@@ -47,10 +49,9 @@ def measure():
             kind: bytes_per_event(msgspec.convert(event, StepEvent | GpuEvent | HostEvent), rank)
             for kind, event in latest.items()
         }
+        hourly = sum(each[kind] * an_hour[kind] for kind in each)
         parts = ", ".join(f"{size:.0f} B a {kind} event" for kind, size in each.items())
-        print(
-            f"  rank {rank}: {parts}; {sum(each[k] * an_hour[k] for k in each) / 1e6:.1f} MB an hour"
-        )
+        print(f"  rank {rank}: {parts}; {hourly / 1e6:.1f} MB an hour")
 
 
 def main():

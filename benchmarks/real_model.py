@@ -82,9 +82,8 @@ def main():
     )
     for name, runs in results.items():
         times = [step for run in runs for step in run["times"]]
-        print(
-            f"  {name}: median step {median(times):.1f} ms, p99.9 {quantiles(times, n=1000)[-1]:.1f} ms"
-        )
+        slowest = quantiles(times, n=1000)[-1]
+        print(f"  {name}: median step {median(times):.1f} ms, p99.9 {slowest:.1f} ms")
     pairs = list(zip(*results.values(), strict=True))
     whole, rest = (
         [100 * (b[key] - a[key]) / a["cpu"] for a, b in pairs] for key in ("cpu", "rest")

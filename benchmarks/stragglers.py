@@ -53,7 +53,7 @@ class Network(L.LightningModule):
 
 
 def train(folder, loop, steps, loader_s=0.0, compute_s=0.0):
-    os.environ["WORLD_SIZE"] = "2"  # Lightning removes it after a fit
+    os.environ["WORLD_SIZE"] = "2"  # Lightning removes it after a fit, and needs it for the next
     network = Network(compute_s)
     loader = DataLoader(Delayed(steps, loader_s), batch_size=None)
     if loop == "lightning":

@@ -54,7 +54,8 @@ def steady_stream():
         lost = RATE * SECONDS - lines_in(Path(folder, "events.jsonl"), b'"kind":"metrics"')
     early, late = max(sizes[: SECONDS // 10]), max(sizes)
     print(
-        f"  {rate:,.0f} a second, {lost} dropped; {early:.1f} MB by {SECONDS // 10} s, peak {late:.1f} MB"
+        f"  {rate:,.0f} a second, {lost} dropped; "
+        f"{early:.1f} MB by {SECONDS // 10} s, peak {late:.1f} MB"
     )
     judge(
         "target none dropped, memory within 10 %",
@@ -71,7 +72,8 @@ def main():
         peaks.append(found["peak_mb"])
         lost += count - found["written"]
         print(
-            f"  {count:9,} rows: {found['written']:,} written, {found['us']:.1f} µs each, peak {peaks[-1]:.1f} MB"
+            f"  {count:9,} rows: {found['written']:,} written, "
+            f"{found['us']:.1f} µs each, peak {peaks[-1]:.1f} MB"
         )
     judge("target none dropped, peaks within 10 %", not lost and peaks[1] < 1.1 * peaks[0])
     steady_stream()

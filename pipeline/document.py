@@ -103,6 +103,8 @@ def from_file(path: Path, file: str) -> Node:
         line = min(mark.line + 1, len(lines)) if mark else 1
         if "\t" in lines[line - 1]:
             hint = "; indent with spaces, not tabs"
+        elif any("\xa0" in near for near in lines[max(0, line - 2) : line]):
+            hint = "; this line or the one before has a no-break space, as pasted from a web page"
         elif "${" in lines[line - 1]:
             hint = '; inside {...} or [...], quote a variable: "${NAME}"'
         elif error.context and error.context_mark:

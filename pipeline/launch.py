@@ -83,7 +83,7 @@ def parent_process() -> str:
         return str(os.getppid())
 
 
-def short_name(prefix: str, identity: str) -> str:
+def _short_name(prefix: str, identity: str) -> str:
     return f"{prefix}-{hashlib.sha256(identity.encode(errors='replace')).hexdigest()[:8]}"
 
 
@@ -96,11 +96,11 @@ def _name(environment: Mapping[str, str], slurm: dict[str, str], world_size: int
         return re.sub(r"[^\w.-]", "_", f"slurm-{job}{step}")
     run_id = environment.get("TORCHELASTIC_RUN_ID")
     if run_id not in (None, "", "none"):
-        return short_name("torchrun", str(run_id))
+        return _short_name("torchrun", str(run_id))
     if run_id is None and world_size == 1:
         return None
     meeting_place = [environment.get(n) for n in ("MASTER_ADDR", "MASTER_PORT", "PMIX_NAMESPACE")]
-    return short_name("ranks", f"{meeting_place} {world_size}")
+    return _short_name("ranks", f"{meeting_place} {world_size}")
 
 
 def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:

@@ -105,8 +105,8 @@ class Reader:
         if key.endswith(_DURATION_ENDINGS) and _mentions(annotation, float) and value is not None:
             value = self.seconds(node, key)
         try:
-            # The environment holds only text, so what came from it may stand for a number.
-            strict = "${" not in repr(node.value)
+            # Quoted text, and all that comes from the environment, may stand for a number.
+            strict = not isinstance(value, str) and "${" not in repr(node.value)
             return msgspec.convert(value, annotation, strict=strict, dec_hook=_custom_type)
         except msgspec.ValidationError as error:
             problem = str(error)[0].lower() + str(error)[1:]

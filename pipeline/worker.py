@@ -48,15 +48,21 @@ async def outcome(result: T | Awaitable[T], timeout_s: float | None = None) -> T
 class Worker(ABC):
     def __init__(self, name: str, faults: Faults) -> None:
         self.name = name
-        self.finished = False
+        self._thread = threading.Thread(target=self._main, name=f"trainvitals-{name}", daemon=True)
+        self._work_done = False
         self._faults = faults
         self._stopping = False
         self._woken = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._alarm: anyio.Event | None = None
 
+    @property
+    def finished(self) -> bool:
+        """Its loop's shutdown included: that starts a thread, which can crash an exiting Python."""
+        return not self._thread.is_alive()
+
     def start(self) -> None:
-        threading.Thread(target=self._main, name=f"trainvitals-{self.name}", daemon=True).start()
+        self._thread.start()
 
     def stop(self) -> None:
         self._stopping = True
@@ -89,13 +95,11 @@ class Worker(ABC):
         try:
             anyio.run(self._host)
         except BaseException as error:
-            if not self.finished:
+            if not self._work_done:  # at exit, Python 3.12 refuses to start that thread
                 self._faults.survived(self.name, error)
-        finally:
-            self.finished = True
 
     async def _host(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.set_default_executor(_DaemonExecutor())
         await self._work()
-        self.finished = True
+        self._work_done = True

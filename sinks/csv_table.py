@@ -142,7 +142,7 @@ class Table:
         place = {name: index for index, name in enumerate(self._shape.columns)}
         reorder = None if columns == self._shape.columns else itemgetter(*map(place.get, columns))
         for chunk in self._body():
-            rows = [row for line in records(chunk) if (row := line.rstrip(b"\r"))]
+            rows = [row for line in records(chunk) if (row := line.rstrip(b"\r")).strip()]
             if reorder is None and b'"' not in chunk:
                 rows = [row + b"," * (width - 1 - row.count(b",")) for row in rows]
             else:

@@ -86,7 +86,8 @@ def test_model_size_is_published_at_the_start_and_once_optimizer_state_exists():
 
 def test_gpu_figures_stand_beside_the_loss_in_both_bars(tmp_path):
     source = """
-        import contextlib, io, time
+        import contextlib, io, time, torch
+        torch.cuda.is_available = lambda: False  # a CUDA build would believe the simulated driver
         from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
         from tests.toys import Toy, loader, trainer
         from trainvitals import VitalsMonitor

@@ -130,11 +130,13 @@ def test_an_elastic_restart_continues_the_run_as_a_new_attempt():
     assert_one_folder_a_rank(the_only_run(), attempts=(0, 1))
 
 
-def test_mp_spawn_ranks_are_known_from_their_process_group():
+@pytest.mark.parametrize("leftover", [[], ["RANK"]])
+def test_mp_spawn_ranks_are_known_from_their_process_group(leftover):
     source = """
-        import torch.distributed as dist, torch.multiprocessing as mp, os
+        import torch.distributed as dist, torch.multiprocessing as mp, os, sys
         from trainvitals import Agent
         def main(rank):
+            os.environ.update(dict.fromkeys(sys.argv[1:], str(rank)))  # as after a Lightning fit
             dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
             with Agent() as agent:
                 for _ in agent.steps(range(4)):
@@ -142,5 +144,5 @@ def test_mp_spawn_ranks_are_known_from_their_process_group():
             dist.destroy_process_group()
         mp.start_processes(main, nprocs=2, start_method="fork")
     """
-    run([sys.executable, script(source)])
+    run([sys.executable, script(source), *leftover])
     assert_one_folder_a_rank(the_only_run())

@@ -13,7 +13,7 @@ import anyio
 from trainvitals.pipeline.config import ConfigSource
 from trainvitals.pipeline.events import Event, Stage
 from trainvitals.pipeline.faults import Faults
-from trainvitals.pipeline.launch import Launch, detect_launch, parent_process, short_name
+from trainvitals.pipeline.launch import Launch, detect_launch, parent_process
 from trainvitals.pipeline.placement import claim
 from trainvitals.session import Session
 from trainvitals.sources.plain_loop import PlainLoop
@@ -223,15 +223,11 @@ def _launch() -> Launch:
     ):
         return launch
     rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    if (rank, world_size) == (launch.rank, launch.world_size):
-        return launch
-    on_node = min(world_size, torch.cuda.device_count() or world_size)
-    meeting_place = os.environ.get("MASTER_PORT") or parent_process()
-    return replace(
-        launch,
-        rank=rank,
-        world_size=world_size,
-        local_rank=rank % on_node,
-        local_world_size=on_node,
-        name=launch.name or short_name("ranks", f"{meeting_place} {world_size}"),
-    )
+    # Every rank must derive the launch's name from the same facts, whatever its environment holds.
+    facts = {"MASTER_PORT": parent_process(), **os.environ}
+    facts |= {"RANK": str(rank), "WORLD_SIZE": str(world_size)}
+    local_rank, on_node = launch.local_rank, launch.local_world_size
+    if (rank, world_size) != (launch.rank, launch.world_size):
+        on_node = min(world_size, torch.cuda.device_count() or world_size)
+        local_rank = rank % on_node
+    return replace(detect_launch(facts), local_rank=local_rank, local_world_size=on_node)

@@ -58,7 +58,7 @@ def test_the_report_on_many_ranks_fits_one_screen_and_its_request_can_be_pasted(
     finish(process.gpu(process.rank % 8).host() for process in ranks)
     lines = trainvitals("report", tmp_path).stdout.splitlines()
     assert len(lines) <= 40
-    assert "Rank 41 on node-5 has a slow loader" in lines[2]
+    assert "Rank 41 on node-5 has a slow loader" in " ".join(lines[:5])  # a long path wraps
     assert "#SBATCH --nodes=8" in lines
 
 

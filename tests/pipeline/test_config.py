@@ -85,6 +85,11 @@ def wiring(config):
         ("run: {dir: vitals.yaml/inside}", "vitals.yaml is not a folder"),
         ("run: {dir: /proc/runs}", ":1: run.dir: cannot write to /proc/runs"),
         ("run:\n\tdir: x", ":2: not valid YAML"),
+        ("run:\n  dir:\xa0x\n  summary: no", "has a no-break space"),
+        (
+            OPTIONS + "    url: x\n    tries: many",
+            ":5: sinks.mine.tries: expected `int`, got `str`",
+        ),
         ("run: {dir: x", ":1: not valid YAML"),
         ("run:\n---\nsinks:\n", ":3: a second YAML document"),
         ("run: !!python/object/apply:os.mkdir [made]", 'the tag "python/object/apply:os.mkdir"'),
@@ -147,7 +152,7 @@ def test_options_take_their_annotated_types_from_the_environment_too(monkeypatch
 
 
 def test_anchors_and_merge_keys_share_settings():
-    config = load("sinks:\n  csv: &few {inputs: [gpu]}\n  jsonl: {<<: *few, all_ranks: no}")
+    config = load("sinks:\n  csv: &few {inputs: [gpu]}\n  jsonl: {<<: *few, all_ranks: 'false'}")
     assert (config.sinks[1].inputs, config.sinks[1].options) == ({"gpu"}, {"all_ranks": False})
 
 

@@ -274,3 +274,10 @@ def test_an_unsafe_kind_or_a_non_event_is_refused_without_raising(tag, capsys):
     assert {event["kind"] for event in events("run")} == {"run", "health", "metrics"}
     assert events("run", "health", source="publish")[0]["errors"] == 2
     assert "Odd needs a kind" in capsys.readouterr().err
+
+
+def test_no_thread_outlives_close_to_race_with_the_interpreters_exit():
+    before = set(threading.enumerate())
+    for _ in range(20):
+        Agent(dir="run").start().close()
+        assert set(threading.enumerate()) <= before

@@ -209,6 +209,7 @@ def test_memory_does_not_grow_with_the_run():
     ],
 )
 def test_forecast_of_a_real_model_is_never_above_its_tracked_limit(name, close):
+    pytest.importorskip("torch", "2.8", reason="MemTracker misses the weights in older versions")
     workload = CASES[name]
     events, _ = train(workload, workload.batch_size)
     limit, room = true_limit(workload, 4 * workload.batch_size)

@@ -48,7 +48,7 @@ def visit(browser, tmp_path):
         path = tmp_path / "report.html"
         write_page(path, analyse(history), history)
         page = browser.new_page(offline=True, **options)
-        page.on("pageerror", troubles.append)
+        page.on("pageerror", lambda error: troubles.append(error))
         page.on("console", lambda message: troubles.append(message.text))
         page.on("request", lambda asked: asked.url == path.as_uri() or troubles.append(asked.url))
         page.goto(path.as_uri())

@@ -97,7 +97,7 @@ def test_a_row_cut_at_any_byte_is_repaired():
         (b"a,step\r\n1,5\r\n", b"a,b,step\r\n1,,5\r\n2,3,0\r\n"),
         (b"\xef\xbb\xbfa,step\n1,5\n", b"\xef\xbb\xbfa,b,step\n1,,5\n2,3,0\n"),
         (b"a,b,step\n1,,5", b"a,b,step\n1,,5\n2,3,0\n"),
-        (b'"a","step"\n"1","5"\n\n', b'a,b,step\n"1",,"5"\n2,3,0\n'),
+        (b'"a","step"\n"1","5"\n\n  \n', b'a,b,step\n"1",,"5"\n2,3,0\n'),
         (b"step,b,a\n5,,1\n", b"step,b,a\n5,,1\n0,3,2\n"),
         (b"a,step\n", b"a,b,step\n2,3,0\n"),
         (b"", b"a,b,step\n2,3,0\n"),

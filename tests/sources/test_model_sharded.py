@@ -14,6 +14,7 @@ SHARDED = ["fsdp1", "fsdp1_orig", "fsdp2"]
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
+    pytest.importorskip("torch", "2.8", reason="FSDP2 needs a GPU in older versions")
     folder = tmp_path_factory.mktemp("ranks")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
@@ -41,7 +42,9 @@ def test_every_rank_knows_the_whole_model_at_any_moment_with_no_collective(ranks
 
 @pytest.mark.parametrize("moment", ["after", "released"])
 @pytest.mark.parametrize(("wrapper", "tensors"), [("fsdp1", 2), ("fsdp1_orig", 6), ("fsdp2", 6)])
-def test_whole_gradients_and_state_are_those_of_the_unsharded_model(ranks, wrapper, tensors, moment):
+def test_whole_gradients_and_state_are_those_of_the_unsharded_model(
+    ranks, wrapper, tensors, moment
+):
     for rank in ranks:
         assert "gradient_bytes" not in rank[wrapper]["before"]
         assert rank[wrapper][moment]["gradient_bytes"] == BYTES

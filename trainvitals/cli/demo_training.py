@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from trainvitals.monitor import VitalsMonitor
 
 _SIDE = 28
+_FINER = 3  # distorted at this many times the size, for smooth strokes
 _HELD_OUT = 256
 _BATCH_SIZE = 32
 _EPOCHS = 4
@@ -37,21 +38,21 @@ class Digits(Dataset[Sample]):
         return len(self._digits)
 
     def __getitem__(self, index: int) -> Sample:
-        image = functional.interpolate(self._images[index], size=4 * _SIDE, mode="bicubic")
+        image = functional.interpolate(self._images[index], size=_FINER * _SIDE, mode="bicubic")
         if self._distort:
             pose = torch.eye(2, 3)[None] + 0.08 * torch.randn(1, 2, 3)
             grid = functional.affine_grid(pose, list(image.shape), align_corners=False)
-            wobble = functional.interpolate(torch.randn(1, 2, 4, 4), 4 * _SIDE, mode="bicubic")
+            wobble = functional.interpolate(torch.randn(1, 2, 4, 4), _FINER * _SIDE, mode="bicubic")
             grid += 0.05 * wobble.permute(0, 2, 3, 1)
             image = functional.grid_sample(image, grid, mode="bicubic", align_corners=False)
-        return functional.avg_pool2d(image, 4)[0], self._digits[index]
+        return functional.avg_pool2d(image, _FINER)[0], self._digits[index]
 
 
 class DigitReader(L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for before, after in ((1, 16), (16, 48), (48, 96)):
+        for before, after in ((1, 24), (24, 64), (64, 96)):
             layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after)]
             layers += [nn.ReLU(), nn.MaxPool2d(2)]
         self.net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(96 * 3 * 3, 10))

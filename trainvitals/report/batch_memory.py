@@ -244,7 +244,10 @@ class BatchMemory:
             # gradients may or may not have been released by now.
             first_kept = max(1, first_forward.allocated - self._floor)
             kept = forward.allocated - self._floor - self._state
-            options = (kept / first_kept, (kept - self._gradients_stay * self._gradients) / first_kept)
+            options = (
+                kept / first_kept,
+                (kept - self._gradients_stay * self._gradients) / first_kept,
+            )
             scale = max(scale, min(options, key=lambda option: abs(option - scale)))
         need = self._first_need * scale
         peak = batch.after_backward.peak

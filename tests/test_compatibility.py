@@ -1,0 +1,112 @@
+"""The two promises: programs keep working, and run directories keep opening."""
+
+import argparse
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+import trainvitals
+import trainvitals.testing
+from tests.readers import events, filled, scalars
+from trainvitals.cli.main import _parser, main
+from trainvitals.pipeline.config import shipped_configs
+from trainvitals.pipeline.registry import _installed, find_plugin
+from trainvitals.report.comparison import Comparison
+from trainvitals.report.results import Report
+
+HERE = Path(__file__).parent
+
+
+def signature(function):
+    """Without annotations, whose spelling varies with Python's version."""
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    return str(inspect.Signature([p for p in bare if not p.name.startswith("_")]))
+
+
+def python_surface(module):
+    for name in module.__all__:
+        value, label = getattr(module, name), f"{module.__name__}.{name}"
+        if inspect.isclass(value) and issubclass(value, trainvitals.Event):
+            kind = value.__struct_config__.tag
+            yield from (f"{label}[{kind}].{field}" for field in value.__struct_fields__)
+        elif inspect.isclass(value):
+            yield label + ("" if issubclass(value, Exception) else signature(value))
+            own = {*vars(value), *(("open", "close") if hasattr(value, "open") else ())}
+            for member in (member for member in own if not member.startswith("_")):
+                found = getattr(value, member)
+                yield f"{label}.{member}{signature(found) if callable(found) else ''}"
+        else:
+            yield label + signature(value)
+
+
+def command_surface():
+    [commands] = [a for a in _parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    for name, parser in commands.choices.items():
+        for action in parser._actions[1:]:
+            yield f"command {name} {' '.join(action.option_strings) or action.dest}"
+
+
+def yaml_surface():
+    yield from (f"config {name}" for name in shipped_configs())
+    for section in ("sources", "sinks"):
+        for name, target in _installed(section).items():
+            if target.startswith("trainvitals."):
+                yield f"yaml {section}.{name}{signature(find_plugin(name, section, []))}"
+
+
+def json_keys(label, info):
+    if isinstance(info, msgspec.inspect.StructType):
+        for field in info.fields:
+            yield f"{label}.{field.encode_name}"
+            if info.cls is not Comparison or "Report" not in repr(field.type):
+                yield from json_keys(f"{label}.{field.encode_name}", field.type)
+    for inner in (*getattr(info, "types", ()), getattr(info, "item_type", None)):
+        if inner is not None:
+            yield from json_keys(label, inner)
+
+
+def surface():
+    lines = [*python_surface(trainvitals), *python_surface(trainvitals.testing)]
+    lines += [*command_surface(), *yaml_surface()]
+    for label, result in (("json report", Report), ("json compare", Comparison)):
+        lines += json_keys(label, msgspec.inspect.type_info(result))
+    return sorted(lines)
+
+
+def test_the_public_surface_is_the_pinned_one():
+    """Lines may be added to the file, and optional arguments to a line. Nothing may be removed."""
+    assert surface() == (HERE / "public_surface.txt").read_text().splitlines()
+
+
+@pytest.fixture
+def old_run():
+    return shutil.copytree(HERE / "fixtures" / "format_1", Path("run"))
+
+
+def test_a_run_in_format_1_is_reported_whole(old_run, capsys):
+    assert main(["report", "run", "--json", "--html", "run.html"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    wanted = {"status": "completed", "ranks": 2, "attempts": 2, "last_step": 39, "problems": []}
+    assert {key: report[key] for key in wanted} == wanted
+    assert report["verdict"] == "input_bound"
+    assert report["model"]["parameters"] == 161
+    assert len(report["gpus"]) == 2
+    assert main(["top", "run", "--once"]) == main(["compare", "run", "run"]) == 0
+
+
+def test_a_run_in_format_1_is_continued(old_run):
+    rows, points = filled("run/metrics.csv"), scalars("run")["loss"]
+    with trainvitals.Agent(dir="run") as agent:
+        agent.log({"loss": 0.5, "new": 1}, step=40)
+    assert filled("run/metrics.csv")[:-1] == rows
+    assert scalars("run")["loss"] == [*points, (40, 0.5)]
+    assert events("run", "metrics")[-1]["attempt"] == 2
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))
