@@ -5,6 +5,7 @@ trains at a larger size, and that run's peak becomes the capacity, so the true l
 """
 
 import argparse
+import itertools
 import random
 import statistics
 import sys
@@ -25,7 +26,7 @@ CONTEXT_BYTES = 500_000_000
 
 
 def mlp(*widths, activation=nn.ReLU):
-    pairs = zip(widths[:-2], widths[1:-1], strict=True)
+    pairs = itertools.pairwise(widths[:-1])
     hidden = [layer for pair in pairs for layer in (nn.Linear(*pair), activation())]
     return nn.Sequential(*hidden, nn.Linear(*widths[-2:]))
 

@@ -15,7 +15,7 @@ from benchmarks.measuring import interleave, judge, quiet_scratch, show
 from trainvitals import VitalsMonitor
 
 STEPS = 600
-ROUNDS = 4
+ROUNDS = 3
 STEP_S = 0.05
 
 

@@ -37,6 +37,7 @@ class Outlet(Worker):
         self.queue: deque[Event] = deque()
         self.calm_below = min(_WAKE_AT_EVENTS, entry.max_events // 2)
         self.opened = False
+        self.may_close = True
         self.mistake: ConfigError | None = None
         self.failing = False
         self.busy_since: float | None = None  # when the work that has not yet succeeded began
@@ -150,7 +151,8 @@ class Outlet(Worker):
             self._idle = False
         self.busy_since = time.monotonic()
         try:
-            await outcome(self.sink.close(), _CALL_TIMEOUT_S)
+            if self.may_close:
+                await outcome(self.sink.close(), _CALL_TIMEOUT_S)
         except BaseException as error:
             self._failed(error)
 

@@ -74,7 +74,7 @@ class Runtime:
             for entry, source in sources
             if not isinstance(source, HookSource)
         ]
-        self._keeper = Keeper(self.place, shared, self._publish_bad_health, self.bus.shut)
+        self._keeper = Keeper(self.place, shared, self._publish_bad_health, self._leave_folder)
         self._reported: dict[str, tuple[int | None, int | None]] = {}
 
     def plugins(self, cls: type[P]) -> list[P]:
@@ -169,6 +169,13 @@ class Runtime:
             process_start=psutil.Process().create_time(),
             deadline=self._launch.deadline,
         )
+
+    def _leave_folder(self) -> None:
+        """The files are now another process's, which even tidying them would harm."""
+        self.bus.shut()
+        for outlet in self.bus.outlets:
+            outlet.may_close = not isinstance(outlet.sink, FileSink)
+            outlet.abandon()
 
     def _stop_sources(self, deadline: float) -> None:
         for poller in self._pollers:

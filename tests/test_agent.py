@@ -97,7 +97,8 @@ def test_forked_loader_workers_that_log_and_collect_garbage_double_nothing():
         data = Logs(4)
         data.agent = agent
         agent.log({"x": -1})
-        for index, _ in enumerate(agent.steps(DataLoader(data, 4, num_workers=2))):
+        forking = DataLoader(data, 4, num_workers=2, multiprocessing_context="fork")
+        for index, _ in enumerate(agent.steps(forking)):
             agent.log({"x": index})
     assert logged() == [{"x": x} for x in range(-1, 4)]
 

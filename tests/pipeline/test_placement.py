@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import finish, python, script, start
+from tests.processes import finish, python, script, start, wait_until
 from tests.readers import events
 from trainvitals import Agent, ConfigError
 from trainvitals.pipeline import ownership
@@ -69,6 +69,18 @@ def test_a_dead_owner_on_another_node_never_blocks_a_restart(facts, monkeypatch)
     with Agent(QUIET, dir="run"):
         assert ownership.read_owner(Path("run")).pid == os.getpid()
     assert not ownership.is_live(Path("run"))
+
+
+def test_a_writer_that_was_taken_for_dead_leaves_the_files_alone(monkeypatch):
+    monkeypatch.setattr("trainvitals.pipeline.keeper.BEAT_S", 0.05)
+    with Agent(QUIET, dir="run") as agent:
+        for name in "ab":
+            agent.log({name: 1})
+            agent.flush()
+        wait_until(lambda: owned_from_elsewhere() or agent._session.runtime._keeper.finished)
+        before = {path: path.read_bytes() for path in Path("run").iterdir()}
+        agent.log({"c": 1})
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
 
 
 def test_a_claim_left_empty_by_a_kill_does_not_block_a_restart():

@@ -12,7 +12,7 @@ _ASSUMED_CONTEXT_BYTES = 1_000_000_000
 _MOST_BATCHES = 256
 
 _LIMITS = {
-    "optimizer": "The limit is a peak that barely grows with the batch, such as the optimizer step.",
+    "optimizer": "The limit is a peak that barely grows with the batch, as in the optimizer step.",
     "validation": "Validation sets the limit; a smaller validation batch would leave more room.",
     "elsewhere": "The highest peak fell outside the batches that were read; it is taken to grow "
     "with the batch.",
