@@ -1,20 +1,23 @@
 """A convolutional network with steps of about 50 ms, with and without the monitor.
 
-Two fits differ by more than the monitor costs, so the cost is also taken within each fit: the CPU
-time of every other thread, and the training thread's outside the forward and backward passes.
+The two fits run at the same time, a process each, so that a machine's drift falls on both. They
+still differ by more than the monitor costs. So each fit's CPU time, over all threads and from start
+to close, is also taken relative to that of its own forward and backward passes.
 """
 
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from statistics import median, quantiles
 
 import lightning as L
 import torch
 from torch import nn
 
-from benchmarks.measuring import interleave, judge, quiet_scratch, show
+from benchmarks.measuring import judge, quiet_scratch, show
 from trainvitals import VitalsMonitor
 
-STEPS = 600
+STEPS = 1200
 ROUNDS = 3
 STEP_S = 0.05
 
@@ -50,7 +53,7 @@ class Net(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
-def fit(make_callback, batch_size, steps=STEPS):
+def fit(make_callback, batch_size, steps):
     torch.manual_seed(0)
     model, batch = Net(), [torch.randn(batch_size, 3, 32, 32), torch.randint(10, (batch_size,))]
     began = time.process_time()
@@ -65,32 +68,33 @@ def fit(make_callback, batch_size, steps=STEPS):
     ).fit(model, iter([batch] * steps))
     cpu_s = time.process_time() - began
     times = [1e3 * (b - a) for a, b in zip(model.ends, model.ends[1:], strict=False)]
-    return {"cpu": cpu_s, "rest": cpu_s - model.arithmetic_s, "times": times}
+    return {"cpu": cpu_s, "relative": cpu_s / model.arithmetic_s, "times": times}
+
+
+def contend(monitored, batch_size, steps=STEPS):
+    torch.set_num_threads(1)
+    with quiet_scratch() as folder:
+        return fit(
+            lambda: VitalsMonitor(dir=folder) if monitored else L.Callback(), batch_size, steps
+        )
 
 
 def main():
-    torch.set_num_threads(1)
-    with quiet_scratch():
-        batch_size = round(32 * 1e3 * STEP_S / median(fit(L.Callback, 32, 20)["times"]))
-    print(f"A convolutional network, batches of {batch_size} ({STEPS} steps, {ROUNDS} rounds)")
-    results = interleave(
-        {
-            "unmonitored": lambda folder: fit(L.Callback, batch_size),
-            "monitored": lambda folder: fit(lambda: VitalsMonitor(dir=folder), batch_size),
-        },
-        ROUNDS,
-    )
-    for name, runs in results.items():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        trial, _ = pool.map(contend, (True, True), (32, 32), (40, 40))  # also the warm-up
+        batch_size = round(32 * 1e3 * STEP_S / median(trial["times"]))
+        print(
+            f"A convolutional network, batches of {batch_size} ({STEPS:,} steps, {ROUNDS} rounds)"
+        )
+        pairs = [list(pool.map(contend, (False, True), [batch_size] * 2)) for _ in range(ROUNDS)]
+    for name, runs in zip(("unmonitored", "monitored"), zip(*pairs, strict=True), strict=True):
         times = [step for run in runs for step in run["times"]]
         slowest = quantiles(times, n=1000)[-1]
         print(f"  {name}: median step {median(times):.1f} ms, p99.9 {slowest:.1f} ms")
-    pairs = list(zip(*results.values(), strict=True))
-    whole, rest = (
-        [100 * (b[key] - a[key]) / a["cpu"] for a, b in pairs] for key in ("cpu", "rest")
-    )
+    whole, relative = ([100 * (b[k] / a[k] - 1) for a, b in pairs] for k in ("cpu", "relative"))
     show("more CPU, whole fits compared", whole, "%")
-    show("more CPU, outside forward and backward", rest, "%")
-    judge("target under 0.5 %", median(rest) < 0.5)
+    show("more CPU, relative to forward and backward", relative, "%")
+    judge("target under 0.5 %", median(relative) < 0.5)
 
 
 if __name__ == "__main__":

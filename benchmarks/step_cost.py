@@ -115,7 +115,9 @@ def free_port():
 def under_traceml(folder, *flags):
     """TraceML patches torch and has a second process, whose CPU time is not counted here."""
     places = [f"--aggregator-port={free_port()}", f"--master-port={free_port()}"]
-    places += [f"--{name}=127.0.0.1" for name in ("master-addr", "aggregator-host", "aggregator-bind-host")]
+    places += [
+        f"--{name}=127.0.0.1" for name in ("master-addr", "aggregator-host", "aggregator-bind-host")
+    ]
     paths = [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH", "")]
     command = ["traceml", "run", *places, *flags, __file__, "--args", "one-fit"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}

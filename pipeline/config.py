@@ -54,6 +54,7 @@ class SinkEntry(Entry[Sink]):
     inputs: frozenset[str] | None = None
     max_events: int = 16_384
     when_full: WhenFull = "drop_oldest"
+    tick_s: float = 0.45  # leaves time for the write, within the promised half second
 
     @classmethod
     def internal(cls, name: str, sink: Sink, **settings: Any) -> "SinkEntry":

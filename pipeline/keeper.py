@@ -22,7 +22,7 @@ class Keeper(Worker):
     def __init__(
         self, place: Place, shared: Shared, on_beat: Callable[[], None], on_lost: Callable[[], None]
     ) -> None:
-        super().__init__("run directory", shared.faults)
+        super().__init__("run directory", shared.faults, self)
         self._place = place
         self._shared = shared
         self._on_beat = on_beat

@@ -11,11 +11,10 @@ from trainvitals.pipeline.faults import ConfigError, describe
 from trainvitals.pipeline.plugins import Run, Sink
 from trainvitals.pipeline.worker import Worker, outcome
 
-TICK_S = 0.4  # leaves a tenth of a second for the write, within the promised half
 _WAKE_AT_EVENTS = 2048
 _LARGEST_BATCH = 4096
 _CALLERS_WAIT_S = 1.0
-_CALL_TIMEOUT_S = 30.0
+_LONGEST_OUTAGE_S = 60.0
 _TRIES = 5
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 2.0
@@ -31,7 +30,7 @@ def note_progress() -> None:
 
 class Outlet(Worker):
     def __init__(self, entry: SinkEntry, sink: Sink, run: Run) -> None:
-        super().__init__(f"sink {entry.name}", run._shared.faults)
+        super().__init__(f"sink {entry.name}", run._shared.faults, sink)
         self.entry = entry
         self.sink = sink
         self.queue: deque[Event] = deque()
@@ -147,12 +146,14 @@ class Outlet(Worker):
                 break
             self._idle = True
             if len(self.queue) <= self.calm_below and not (self._flushes or self._stopping):
-                await self._nap(began + TICK_S - time.monotonic())
+                # All sinks wake on the same beat, so each finds the caches warm from the last.
+                tick_s = self.entry.tick_s
+                await self._nap(began - began % tick_s + tick_s - time.monotonic())
             self._idle = False
         self.busy_since = time.monotonic()
         try:
             if self.may_close:
-                await outcome(self.sink.close(), _CALL_TIMEOUT_S)
+                await outcome(self.sink.close(), self._timeout_s)
         except BaseException as error:
             self._failed(error)
 
@@ -161,7 +162,7 @@ class Outlet(Worker):
         pause_s = _FIRST_PAUSE_S
         while not self._abandoned:
             try:
-                await outcome(self.sink.open(self._run), _CALL_TIMEOUT_S)
+                await outcome(self.sink.open(self._run), self._timeout_s)
             except BaseException as error:
                 if isinstance(error, ConfigError) and not self.failing:
                     self.mistake = error
@@ -184,7 +185,7 @@ class Outlet(Worker):
             began = time.monotonic()
             self.busy_since = self.busy_since or began
             try:
-                await outcome(self.sink.write(batch), _CALL_TIMEOUT_S)
+                await outcome(self.sink.write(batch), self._timeout_s)
             except BaseException as error:
                 self._failed(error)
                 tries_left -= 1
@@ -203,7 +204,7 @@ class Outlet(Worker):
 
     def _may_pass(self, error: BaseException) -> bool:
         """A full disk or a lost network is waited out, until that starts to cost newer events."""
-        crowded = len(self.queue) >= self._wait_at and self.stalled_s() > 2 * _CALL_TIMEOUT_S
+        crowded = len(self.queue) >= self._wait_at and self.stalled_s() > _LONGEST_OUTAGE_S
         return isinstance(error, OSError) and not crowded
 
     def _fit_batch_size(self, count: int, took_s: float) -> None:

@@ -8,14 +8,12 @@ from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.plugins import Run, Source
 from trainvitals.pipeline.worker import Worker, outcome
 
-_CALL_TIMEOUT_S = 30.0
-
 
 class Poller(Worker):
     def __init__(
         self, entry: SourceEntry, source: Source, run: Run, publish: Callable[[Event], None]
     ) -> None:
-        super().__init__(f"source {entry.name}", run._shared.faults)
+        super().__init__(f"source {entry.name}", run._shared.faults, source)
         if entry.interval is not None:
             source.interval = entry.interval
         self._source = source
@@ -34,14 +32,14 @@ class Poller(Worker):
             interval = self._source.interval
             await self._nap(max(began + interval - time.monotonic(), interval / 10))
         if self._opened:
-            await outcome(self._source.close(), _CALL_TIMEOUT_S)
+            await outcome(self._source.close(), self._timeout_s)
 
     async def _poll(self) -> None:
         try:
             if not self._opened:
-                await outcome(self._source.open(self._run), _CALL_TIMEOUT_S)
+                await outcome(self._source.open(self._run), self._timeout_s)
                 self._opened = True
-            for event in await outcome(self._source.poll(), _CALL_TIMEOUT_S) or ():
+            for event in await outcome(self._source.poll(), self._timeout_s) or ():
                 self._publish(event)
         except BaseException as error:
             self._faults.survived(self.name, error)

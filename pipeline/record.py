@@ -4,7 +4,6 @@ import contextlib
 import os
 import platform
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -67,7 +66,7 @@ def software() -> dict[str, str]:
     torch = sys.modules.get("torch")
     lightning = sys.modules.get("lightning") or sys.modules.get("pytorch_lightning")
     versions = {
-        "trainvitals": version("trainvitals"),
+        "trainvitals": sys.modules["trainvitals"].__version__,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "torch": getattr(torch, "__version__", None),

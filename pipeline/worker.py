@@ -7,6 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
@@ -14,6 +15,8 @@ import anyio
 from trainvitals.pipeline.faults import Faults
 
 T = TypeVar("T")
+
+CALL_TIMEOUT_S = 30.0
 
 
 def fulfil(future: "Future[T]", function: Callable[..., T], *args: Any, **kwargs: Any) -> None:
@@ -41,13 +44,20 @@ async def outcome(result: T | Awaitable[T], timeout_s: float | None = None) -> T
     """The result of a plugin's method, whether that is `def` or `async def`."""
     if not inspect.isawaitable(result):
         return result
+    if timeout_s is None:
+        return await result
     with anyio.fail_after(timeout_s):
         return await result
 
 
 class Worker(ABC):
-    def __init__(self, name: str, faults: Faults) -> None:
+    def __init__(self, name: str, faults: Faults, plugin: object) -> None:
         self.name = name
+        # Built-in plugins never yield to the loop and leave nothing on it. Sleeping outside it,
+        # and going without time-outs that could never fire, halves what each wake-up costs.
+        self._uses_loop = not type(plugin).__module__.startswith("trainvitals.")
+        self._timeout_s = CALL_TIMEOUT_S if self._uses_loop else None
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()  # its put is safe in a signal handler
         self._thread = threading.Thread(target=self._main, name=f"trainvitals-{name}", daemon=True)
         self._work_done = False
         self._faults = faults
@@ -71,7 +81,9 @@ class Worker(ABC):
     def wake(self) -> None:
         """Ends the current nap, or the next. Safe from any thread and from a signal handler."""
         self._woken = True
-        if self._loop is not None:
+        if not self._uses_loop:
+            self._wake_ups.put(None)
+        elif self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._ring)
 
@@ -79,7 +91,12 @@ class Worker(ABC):
     async def _work(self) -> None: ...
 
     async def _nap(self, seconds: float) -> None:
-        if not self._woken:
+        if not self._uses_loop:
+            with contextlib.suppress(Empty):
+                self._wake_ups.get(timeout=max(seconds, 0))
+                while not self._wake_ups.empty():
+                    self._wake_ups.get()
+        elif not self._woken:
             self._alarm = anyio.Event()
             # A timer, where a cancel scope would raise and unwind an exception on every tick.
             timer = asyncio.get_running_loop().call_later(seconds, self._ring)

@@ -35,7 +35,9 @@ class Stream(IterableDataset):
 
 def loader(batches=8, delay_s=0.0, **options):
     if options.get("num_workers"):
-        options["multiprocessing_context"] = "fork"  # quick to start, and not every Python's default
+        options["multiprocessing_context"] = (
+            "fork"  # quick to start, and not every Python's default
+        )
     return DataLoader(Pairs(batches, delay_s), batch_size=4, **options)
 
 

@@ -44,7 +44,7 @@ class Session:
         self._summary = config.summary and launch.rank == 0
         self._analysis = LiveAnalysis(lambda finding: self.runtime.publish(finding))
         analysis = SinkEntry.internal(
-            "_analysis", self._analysis, inputs=_ANALYSED, when_full="wait"
+            "_analysis", self._analysis, inputs=_ANALYSED, when_full="wait", tick_s=9.0
         )
         self.runtime = runtime = Runtime(
             replace(config, sinks=(*config.sinks, analysis)), launch, shared or Shared(), claim

@@ -1,5 +1,6 @@
 """Queues, retries and deadlines, with sinks and sources that misbehave."""
 
+import asyncio
 import errno
 import threading
 import time
@@ -183,7 +184,7 @@ def test_a_sink_resumes_once_the_disk_has_room():
 
 
 def test_an_async_write_that_never_returns_times_out_and_is_retried(monkeypatch):
-    monkeypatch.setattr("trainvitals.pipeline.outlet._CALL_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("trainvitals.pipeline.worker.CALL_TIMEOUT_S", 0.2)
 
     class HangsOnce(MemorySink):
         hung = False
@@ -281,3 +282,20 @@ def test_no_thread_outlives_close_to_race_with_the_interpreters_exit():
     for _ in range(20):
         Agent(dir="run").start().close()
         assert set(threading.enumerate()) <= before
+
+
+def test_a_plugins_own_tasks_keep_running_between_writes():
+    class Beats(MemorySink):
+        beats = 0
+
+        async def open(self, run):
+            self.task = asyncio.create_task(self.beat())
+
+        async def beat(self):
+            while True:
+                self.beats += 1
+                await asyncio.sleep(0.001)
+
+    with agent_with(sink := Beats()):
+        wait_until(lambda: sink.beats > 200)
+    assert sink.events == []
