@@ -64,11 +64,13 @@ def stall(make, folder):
     return longest * 1e3
 
 
-def compare(title, peer, ours, target, unit="µs", rounds=ROUNDS):
+def compare(title, peer, ours, target, unit="µs", rounds=ROUNDS, **further):
     print(title)
-    results = interleave({"peer": peer, "ours": ours}, rounds)
+    results = interleave({"peer": peer, "ours": ours, **further}, rounds)
     show(peer.args[0].__name__, results["peer"], unit)
     show("trainvitals", results["ours"], unit)
+    for name in further:
+        show(f"trainvitals, {name.replace('_', ' ')}", results[name], unit)
     judge_ratio(results["peer"], results["ours"], target)
 
 
@@ -81,9 +83,8 @@ def main():
     ):
         count = peer.args[1]
         title = f"A row to {title}, the whole process's CPU time ({count:,} rows)"
-        compare(title, peer, partial(whole_process, ours, count), target)
-        longer = interleave({"ours": partial(whole_process, ours, 10 * count)}, 2)
-        show("trainvitals, ten times the rows", longer["ours"], "µs")
+        longer = partial(whole_process, ours, 10 * count)
+        compare(title, peer, partial(whole_process, ours, count), target, ten_times_the_rows=longer)
     title = "The caller's longest stall on a new column after 200,000 rows"
     compare(title, *(partial(stall, make) for make in both), 1000, "ms", rounds=3)
 

@@ -2,6 +2,7 @@ import asyncio
 import copy
 import gc
 import pickle
+import sys
 import weakref
 from fractions import Fraction
 
@@ -120,6 +121,15 @@ def test_logging_inside_a_compiled_step_is_right_and_does_not_recompile():
                 step(torch.tensor([float(value)]))
     assert len(graphs) == compiled > 0
     assert logged() == [{"loss": 2.0 * value} for value in range(20)]
+
+
+def test_a_compiler_that_does_not_import_costs_one_warning(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch._dynamo", None)
+    with Agent(dir="run") as agent:
+        for value in agent.steps(range(2)):
+            agent.log({"x": value})
+    assert logged() == [{"x": 0}, {"x": 1}]
+    assert capsys.readouterr().err.count("torch._dynamo") == 1
 
 
 def test_the_package_and_the_agent_load_neither_torch_nor_lightning():

@@ -171,9 +171,12 @@ class Agent:
         compiler = getattr(sys.modules.get("torch"), "compiler", None)
         if compiler is not None and not self._hidden_from_compiler:
             self._hidden_from_compiler = True
-            vars(self).update(
-                log=compiler.disable(self.log), publish=compiler.disable(self.publish)
-            )
+            try:
+                vars(self).update(
+                    log=compiler.disable(self.log), publish=compiler.disable(self.publish)
+                )
+            except Exception as error:  # this imports the compiler, which can be broken
+                self._faults.survived("agent", error)
 
 
 class Steps(Generic[T]):
