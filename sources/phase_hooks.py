@@ -63,7 +63,8 @@ class PhaseHooks:
                 ]
         # Put back under the same key each time, so that a compiled function's guards still hold.
         self._slots: list[tuple[dict[int, Any], int, _Hook]] = []
-        if not isinstance(model, sys.modules["torch"].jit.ScriptModule):
+        # TorchScript refuses hooks, and is on its way out of torch.
+        if not isinstance(model, getattr(sys.modules["torch"].jit, "ScriptModule", ())):
             for register, action in (
                 (model.register_forward_pre_hook, self._before_forward),
                 (model.register_forward_hook, self._after_forward),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainvitals.pipeline.config import Config, ConfigSource, load_config
+from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.launch import CONFIG_VARIABLE, DIR_VARIABLE
 from trainvitals.sinks.jsonl import JsonlSink
 from trainvitals.sources.batch import BatchSource
@@ -12,7 +13,10 @@ from trainvitals.sources.batch import BatchSource
 
 def configure(source: ConfigSource, dir: str | os.PathLike[str] | None) -> Config:
     """Under `trainvitals run`, its configuration and folder fill in what the script left out."""
-    config = load_config(os.environ.get(CONFIG_VARIABLE) if source is None else source, dir)
+    try:
+        config = load_config(os.environ.get(CONFIG_VARIABLE) if source is None else source, dir)
+    except ConfigError as error:  # the mistake is in the user's file, and our frames bury it
+        raise error.with_traceback(None) from error.__cause__
     watched = os.environ.get(DIR_VARIABLE)
     if watched and dir is None and (source is None or config.dir is None):
         return replace(config, dir=Path(watched))

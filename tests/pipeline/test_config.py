@@ -217,3 +217,9 @@ def test_a_remote_folder_is_refused(folder):
 def test_a_missing_config_suggests_a_shipped_one():
     with pytest.raises(ConfigError, match='did you mean "minimal"'):
         Agent("minimum")
+
+
+def test_a_mistake_is_not_buried_under_the_loaders_own_frames():
+    with pytest.raises(ConfigError, match='did you mean "jsonl"') as raised:
+        Agent({"sinks": {"jsnl": None}})
+    assert [frame.name for frame in raised.traceback[1:]] == ["__init__", "configure"]

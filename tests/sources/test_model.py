@@ -136,6 +136,8 @@ MODELS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", MODELS)
 def test_counts_are_right_and_the_checkpoint_is_exact(name):
+    if name == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     build, parameters, parameter_bytes = MODELS[name]
     model = build()
     size = model_size(model)

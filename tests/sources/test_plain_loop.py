@@ -119,7 +119,8 @@ def test_a_watched_model_trains_copies_saves_and_scripts_as_before():
             assert b"trainvitals." not in saved.getvalue()
             copy.deepcopy(model).eval()(batch[0])
             train_on(batch, model, optimizer)
-        torch.jit.script(model)
+        if hasattr(torch.jit, "script"):
+            torch.jit.script(model)
         return model[0].weight.tolist(), torch.get_rng_state().tolist()
 
     with Agent(dir="run") as agent:

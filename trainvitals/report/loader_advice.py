@@ -37,6 +37,7 @@ def advise(block: Block, loader: LoaderEvent | None, node: Node | None) -> Loade
     used /= len(node.stays)
     each = " a rank" if node.local_ranks > 1 else ""
     facts += f", {plural(allowed, 'CPU')} allowed{each} and {number(round(used, 1))} used"
+    # With no workers, torch's own threads can fill every CPU, and a first worker still helps.
     if used >= allowed * _BUSY_FRAC and (workers or allowed < 2):
         return LoaderAdvice(
             f"{facts}: more workers would only compete. Ask for {needed + 1} CPUs{each}, "
