@@ -7,7 +7,6 @@ and they take turns on one core, a few dozen steps at a time.
 import multiprocessing
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.measuring import interleave, judge_ratio, quiet_scratch, show
+from tests.processes import free_port
 from trainvitals import VitalsMonitor
 
 STEPS = 4000
@@ -104,12 +104,6 @@ def take_turns(names, steps, rounds):
         for name, cost in (results.get() for _ in names):
             found[name].append(cost)
     return found
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def under_traceml(folder, *flags):

@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import logging
 import os
-import socket
 import statistics
 import tempfile
 import time
@@ -25,6 +24,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks.speedup_forecast import Delayed
+from tests.processes import free_port
 from trainvitals import Agent, VitalsMonitor
 from trainvitals.report.reader import read_report
 
@@ -118,12 +118,9 @@ def main():
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")
     args = parser.parse_args()
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as scratch:
         root = args.keep or Path(scratch)
-        mp.spawn(work, args=(root, port, args), nprocs=2)
+        mp.spawn(work, args=(root, free_port(), args), nprocs=2)
         right = {"slowed": 0, "balanced": 0}
         step_s = {"slowed": [], "balanced": []}
         for index, (loop, rank, cause) in enumerate(plan(args.runs)):

@@ -11,6 +11,11 @@ from trainvitals.pipeline.events import Event
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
+def encodable(text: str) -> str:
+    """Spells out lone surrogates, as from an undecodable file name, which UTF-8 refuses."""
+    return str.encode(text, "utf-8", "backslashreplace").decode()
+
+
 def _fallback(value: Any) -> Any:
     """A plugin's event may hold anything; numpy numbers stay numbers and the rest is text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -28,7 +33,7 @@ def _strict(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else spell(value)
     if isinstance(value, str):
-        return value.encode("utf-8", "backslashreplace").decode()
+        return encodable(value)
     if isinstance(value, dict):
         return {_strict(key): _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 Stage = Literal["train", "val", "test", "predict"]
+Phase = Literal["start", "forward", "backward", "optimizer", "end"]
 Scalar = bool | int | float | str
 
 _PLUGIN_KIND = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*(\.[A-Za-z0-9_-]+)+")
@@ -129,7 +130,7 @@ class AllocatorEvent(Event, tag="allocator", frozen=True, kw_only=True):
     limit_bytes: int | None = None  # the device's memory, times this process's allowed fraction
     cumulative_bytes: int | None = None  # all that was ever allocated, freed since or not
     largest_new_bytes: int | None = None  # of the tensors that this batch's forward pass kept
-    phase: Literal["start", "forward", "backward", "optimizer", "end"] | None = None
+    phase: Phase | None = None
     stage: Stage | None = None
     samples: int | None = None
     elements: int | None = None
@@ -219,6 +220,12 @@ BUILT_IN_EVENTS: tuple[type[Event], ...] = (
     FindingEvent,
     RunEvent,
 )
+
+
+def wall_s(batch: StepEvent) -> float:
+    """The time since the previous batch ended, as far as it was measured."""
+    waits = (batch.data_wait_s or 0.0) + (batch.transfer_s or 0.0)
+    return waits + (batch.compute_s or 0.0) + (batch.other_s or 0.0)
 
 
 def kind_of(event_type: type[Event]) -> str:

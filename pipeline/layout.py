@@ -45,5 +45,14 @@ class RunRecord(msgspec.Struct, kw_only=True):
     attempts: list[Attempt] = []
 
 
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def format_version_of(record: bytes) -> int:
+    """Read on its own, since the rest of a newer `run.json` may not decode."""
+    return msgspec.json.decode(record, type=_Version).format_version
+
+
 def rank_folder(root: Path, rank: int) -> Path:
     return root / f"{RANK_PREFIX}{rank}" if rank else root

@@ -55,9 +55,7 @@ class Outlet(Worker):
     def offer(self, event: Event, patient: bool) -> None:
         """Queues an event once the queue is no longer calm."""
         queue = self.queue
-        if self._idle:
-            self._idle = False
-            self.wake()
+        self._wake_if_idle()
         if self.entry.when_full == "wait":
             if patient and len(queue) >= self._wait_at:
                 self._wait_for_room()
@@ -94,14 +92,17 @@ class Outlet(Worker):
             sink=self.entry.name, written=self._written, dropped=self._dropped, errors=errors
         )
 
+    def _wake_if_idle(self) -> None:
+        if self._idle:
+            self._idle = False
+            self.wake()
+
     def _wait_for_room(self) -> None:
         # Polling needs no lock, so a signal handler that logs cannot deadlock with its caller.
         while len(self.queue) >= self._wait_at and not self.finished:
             if self.stalled_s() > _CALLERS_WAIT_S:
                 return
-            if self._idle:
-                self._idle = False
-                self.wake()
+            self._wake_if_idle()
             time.sleep(0.002)
 
     def _take(self, count: int) -> list[Event]:

@@ -44,6 +44,11 @@ class Run:
     attempt: int = 0
     _shared: Shared = field(default_factory=Shared, repr=False, compare=False)
 
+    @property
+    def _root(self) -> Path:
+        """The run directory, which is the same for every rank and launcher."""
+        return self.dir.parent if self.rank or self._shared.launcher else self.dir
+
 
 class Plugin:
     """Options are the constructor's annotated keywords. Each plugin has a thread of its own.

@@ -10,11 +10,14 @@ import msgspec
 import psutil
 
 from trainvitals.pipeline.faults import ConfigError
-from trainvitals.pipeline.layout import FORMAT_VERSION, RECORD_FILE, Attempt, Hardware, RunRecord
-
-
-class _Version(msgspec.Struct):
-    format_version: int
+from trainvitals.pipeline.layout import (
+    FORMAT_VERSION,
+    RECORD_FILE,
+    Attempt,
+    Hardware,
+    RunRecord,
+    format_version_of,
+)
 
 
 def read_record(folder: Path) -> RunRecord | None:
@@ -22,7 +25,7 @@ def read_record(folder: Path) -> RunRecord | None:
     path = folder / RECORD_FILE
     try:
         data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        written = msgspec.json.decode(data, type=_Version).format_version
+        written = format_version_of(data)
         if written <= FORMAT_VERSION:
             return msgspec.json.decode(data, type=RunRecord)
     except (OSError, ValueError, msgspec.MsgspecError):

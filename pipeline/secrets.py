@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from trainvitals.pipeline.encoding import encodable
+
 MASK = "***"
 
 # Whole words only: --hf-token and apiKey are secrets, --tokenizer and --max-tokens are not.
@@ -34,7 +36,7 @@ def mask_text(text: str, substituted: Iterable[str] = ()) -> str:
             text = text.replace(value, MASK)
     text = _KNOWN_TOKEN.sub(MASK, _URL_PASSWORD.sub(MASK, text[:_LONGEST_TEXT]))
     text = _FLAG_AND_VALUE.sub(masked, _ASSIGNMENT.sub(masked, text))
-    return text.encode("utf-8", "backslashreplace").decode()
+    return encodable(text)
 
 
 def mask_command(command: Sequence[str], substituted: Iterable[str] = ()) -> list[str]:

@@ -14,15 +14,15 @@ from trainvitals.pipeline.events import (
     HostEvent,
     ModelEvent,
     StepEvent,
+    wall_s,
 )
 from trainvitals.pipeline.faults import describe
 from trainvitals.pipeline.plugins import Run, Sink
 
 _PREFIX = "vitals"
-_WALL_CLOCK = ("data_wait_s", "transfer_s", "compute_s", "other_s")
 _AVERAGED: dict[type[Event], tuple[str, ...]] = {
     StepEvent: (
-        *_WALL_CLOCK,
+        *("data_wait_s", "transfer_s", "compute_s", "other_s"),
         *("forward_s", "backward_s", "optimizer_s", "gpu_busy_s", "gpu_idle_s"),
     ),
     GpuEvent: (
@@ -86,7 +86,7 @@ class LoggersSink(Sink):
                 if (value := getattr(event, name)) is not None and math.isfinite(value):
                     latest[f"{group}/{name}"] = float(value)
             if isinstance(event, StepEvent):
-                wall = sum(getattr(event, name) or 0.0 for name in _WALL_CLOCK)
+                wall = wall_s(event)
                 if event.data_wait_s is not None:
                     ratios.add(f"{group}/data_wait_frac", event.data_wait_s, wall)
                 if event.samples is not None:

@@ -77,7 +77,7 @@ class PrometheusSink(Sink):
 
         from trainvitals.sinks.prometheus_series import Series
 
-        root = os.path.abspath(run.dir.parent if run.rank or run._shared.launcher else run.dir)
+        root = os.path.abspath(run._root)
         rank = "launcher" if run._shared.launcher else str(run.rank)
         self._series = Series({"run": root, **self._labels, "rank": rank}, run._shared.faults)
         self._registry = CollectorRegistry()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from trainvitals.pipeline.encoding import encodable
 from trainvitals.pipeline.events import (
     AllocatorEvent,
     Event,
@@ -155,7 +156,7 @@ class Series(Collector):
     """Keeps little but the latest events; series are worked out when they are asked for."""
 
     def __init__(self, labels: dict[str, str], faults: Faults) -> None:
-        self._labels = {name: _encodable(value) for name, value in labels.items()}
+        self._labels = {name: encodable(value) for name, value in labels.items()}
         self._faults = faults
         self._clock = time.monotonic
         self._lock = threading.Lock()  # scrapes come from the server's threads
@@ -302,12 +303,8 @@ def _clean(**labels: object) -> Labels:
     return tuple((name, _label_value(str(value))) for name, value in present)
 
 
-def _encodable(text: str) -> str:
-    return text.encode("utf-8", "backslashreplace").decode()
-
-
 def _label_value(text: str) -> str:
-    text = _encodable(text)
+    text = encodable(text)
     if len(text) <= _LONGEST_VALUE:
         return text
     digest = hashlib.sha256(text.encode()).hexdigest()[:8]  # keeps long names apart

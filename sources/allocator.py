@@ -1,49 +1,40 @@
 """PyTorch's CUDA allocator: polled, and read inside the few batches that say something new."""
 
 import math
-import sys
-from typing import Any, Literal
+from typing import Any, get_args
 
-from trainvitals.pipeline.events import AllocatorEvent, Stage
+from trainvitals.pipeline.events import AllocatorEvent, Phase, Stage
 from trainvitals.pipeline.plugins import Run, Shared, Source
-
-Phase = Literal["start", "forward", "backward", "optimizer", "end"]
+from trainvitals.sources.cuda_state import started_cuda
 
 _FIRST_BATCHES = 2  # of each stage, and again once the optimizer has its state
 _LONGEST_ACCUMULATION = 128  # batches read while waiting for the first optimizer step
 _GROWTH = 1.01  # data sorted by length would otherwise have every batch read
 
 
-def _cuda() -> Any:
-    return sys.modules.get("torch.cuda")
-
-
 class CudaAllocator:
     """Read-only access that neither imports torch nor initialises CUDA."""
 
     def ready(self) -> bool:
-        # Another thread may be half-way through importing torch.
-        initialised = getattr(_cuda(), "is_initialized", None)
-        return initialised is not None and bool(initialised())
+        return started_cuda() is not None
 
     def devices(self) -> range:
-        return range(_cuda().device_count())
+        return range(started_cuda().device_count())
 
     def current_device(self) -> int:
-        return int(_cuda().current_device())
+        return int(started_cuda().current_device())
 
     def statistics(self, device: int) -> dict[str, Any]:
-        return dict(_cuda().memory_stats_as_nested_dict(device))
+        return dict(started_cuda().memory_stats_as_nested_dict(device))
 
     def limit(self, device: int) -> int:
-        cuda = _cuda()
-        fraction = getattr(cuda, "get_per_process_memory_fraction", None)  # since torch 2.6
+        cuda = started_cuda()
         total = cuda.get_device_properties(device).total_memory
-        return int(total * (1 if fraction is None else fraction(device)))
+        return int(total * cuda.get_per_process_memory_fraction(device))
 
     def blocks(self, device: int) -> set[tuple[int, int]]:
         """The address and size of each live allocation."""
-        cuda = _cuda()
+        cuda = started_cuda()
         if cuda.get_allocator_backend() != "native":
             return set()
         return {
@@ -73,7 +64,7 @@ class AllocatorSource(Source):
     def __init__(self) -> None:
         self._allocator = CudaAllocator()  # tests and benchmarks put their own here
         self._shared: Shared | None = None
-        self._schedules = {stage: _Schedule() for stage in ("train", "val", "test", "predict")}
+        self._schedules = {stage: _Schedule() for stage in get_args(Stage)}
         self._training_batches = 0
         self._stepped = False
         self._blocks_at_start: set[tuple[int, int]] | None = None

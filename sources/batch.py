@@ -3,18 +3,16 @@
 import time
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
-from trainvitals.pipeline.events import Event, LoaderEvent, Stage, StepEvent
+from trainvitals.pipeline.events import Event, LoaderEvent, Phase, Stage, StepEvent
 from trainvitals.pipeline.plugins import HookSource, Run
 from trainvitals.sources.allocator import AllocatorSource
 from trainvitals.sources.batch_size import batch_size
 from trainvitals.sources.gpu_clock import GpuClock
 from trainvitals.sources.step_clock import BatchTimes, StepClock
-
-Phase = Literal["start", "forward", "backward", "optimizer", "end"]
 
 
 class BatchSource(HookSource):

@@ -1,7 +1,6 @@
 """Which device stands behind each CUDA ordinal. NVML ignores masks, and has its own order."""
 
 import re
-import sys
 from typing import Any
 
 from trainvitals.sources.nvml_driver import Device, DriverError, Machine
@@ -9,13 +8,6 @@ from trainvitals.sources.nvml_driver import Device, DriverError, Machine
 Visible = list[Device | DriverError]  # by CUDA ordinal
 
 _LEADING_INTEGER = re.compile(r"\s*([+-]?[0-9]+)")  # CUDA reads "1x" as 1
-
-
-def started_cuda() -> Any:
-    """`torch.cuda`, if the program has started CUDA already. Asking it earlier would start it."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    is_initialized = getattr(cuda, "is_initialized", None)  # torch may be half imported
-    return cuda if is_initialized is not None and is_initialized() else None
 
 
 def visible_to_torch(machine: Machine, cuda: Any) -> Visible | None:

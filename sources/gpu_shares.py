@@ -61,9 +61,7 @@ class Claims:
     """
 
     def __init__(self, run: Run) -> None:
-        launcher = run._shared.launcher
-        root = run.dir.parent if run.rank or launcher else run.dir
-        self._scope = f"{os.path.realpath(root)} {launcher}"
+        self._scope = f"{os.path.realpath(run._root)} {run._shared.launcher}"
         self._needed = run.local_world_size > 1 and sys.platform == "linux"
         self._held: dict[str, socket.socket | None] = {}
 

@@ -8,6 +8,7 @@ from functools import partial
 from time import time
 from typing import Any
 
+from trainvitals.pipeline.encoding import encodable
 from trainvitals.pipeline.events import MetricsEvent, Scalar
 from trainvitals.pipeline.faults import describe
 from trainvitals.pipeline.plugins import Run
@@ -63,7 +64,7 @@ def _scalar(value: Any) -> Scalar | _OnItsWay:
 
 
 def _clean(text: str) -> str:
-    return str.encode(text, "utf-8", "backslashreplace").decode().replace("\0", "\\0")
+    return encodable(text).replace("\0", "\\0")
 
 
 class MetricsLog:

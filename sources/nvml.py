@@ -9,6 +9,7 @@ from typing import NamedTuple
 from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.plugins import Run, Source
 from trainvitals.sources import gpu_ordinals, nvml_driver
+from trainvitals.sources.cuda_state import started_cuda
 from trainvitals.sources.gpu_meter import GpuMeter
 from trainvitals.sources.gpu_processes import JobProcesses
 from trainvitals.sources.gpu_shares import Claims, all_visible_are_the_jobs, ordinals_to_poll
@@ -57,7 +58,7 @@ class NvmlSource(Source):
         # The script may set its mask, start CUDA or pick its device after the agent has started.
         shared = self._run._shared
         mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-        situation = mask, gpu_ordinals.started_cuda(), shared.device, shared.node_devices
+        situation = mask, started_cuda(), shared.device, shared.node_devices
         if situation != self._situation:
             self._situation, self._review_at, self._review_s = situation, now, _FIRST_REVIEW_S
         if now >= self._review_at:
@@ -94,7 +95,7 @@ class NvmlSource(Source):
         return None
 
     def _visible(self, machine: Machine, mask: str | None) -> gpu_ordinals.Visible:
-        cuda = gpu_ordinals.started_cuda()
+        cuda = started_cuda()
         if cuda is not None and (known := gpu_ordinals.visible_to_torch(machine, cuda)):
             return known
         visible = gpu_ordinals.visible_under(machine, mask)

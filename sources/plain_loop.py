@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from trainvitals.pipeline.events import Stage
 from trainvitals.pipeline.plugins import Shared
 from trainvitals.sources.batch import Batch, BatchTimer
+from trainvitals.sources.cuda_state import started_cuda
 from trainvitals.sources.model_watch import ModelWatch
 from trainvitals.sources.phase_hooks import PhaseHooks
 
@@ -111,13 +112,12 @@ class PlainLoop:
                 hooks.arm()
 
     def _find_device(self) -> None:
-        torch = sys.modules.get("torch")
-        if self._shared.device is not None or torch is None or not torch.cuda.is_initialized():
+        if self._shared.device is not None or (cuda := started_cuda()) is None:
             return
         devices = [hooks.device() for hooks in self._watched]
         on_gpu = [device.index for device in devices if device and device.type == "cuda"]
         if on_gpu or not devices:
-            self._timer.use_device(on_gpu[0] if on_gpu else torch.cuda.current_device())
+            self._timer.use_device(on_gpu[0] if on_gpu else cuda.current_device())
 
 
 def _gradients_are_off() -> bool:

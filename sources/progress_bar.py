@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainvitals.pipeline.events import StepEvent
+from trainvitals.pipeline.events import StepEvent, wall_s
 from trainvitals.pipeline.plugins import Shared
 
 _WINDOW_S = 1.0
@@ -18,11 +18,9 @@ class ProgressBarFigures:
         self._waited_s = self._total_s = 0.0
 
     def add(self, event: StepEvent) -> None:
-        waited_s = event.data_wait_s or 0.0
         self._batches += 1
-        self._waited_s += waited_s
-        self._total_s += waited_s + (event.transfer_s or 0.0) + (event.compute_s or 0.0)
-        self._total_s += event.other_s or 0.0
+        self._waited_s += event.data_wait_s or 0.0
+        self._total_s += wall_s(event)
         # Often at first, so that short runs show something and start-up soon drops out.
         if self._total_s >= _WINDOW_S or self._batches & (self._batches - 1) == 0:
             self._show()

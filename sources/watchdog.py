@@ -7,7 +7,7 @@ import time
 import traceback
 from types import FrameType
 
-from trainvitals.pipeline.events import FindingEvent, StepEvent
+from trainvitals.pipeline.events import FindingEvent, StepEvent, wall_s
 from trainvitals.pipeline.plugins import Run, Source
 
 _MOST_FRAMES = 80  # of each thread, innermost
@@ -70,8 +70,7 @@ class WatchdogSource(Source):
 
     def _note_progress(self, batch: StepEvent, gap_s: float) -> None:
         # Polls bound the pause; the batch's own timing says where between the bounds it lies.
-        parts = batch.data_wait_s, batch.transfer_s, batch.compute_s, batch.other_s
-        pause_s = min(max(self._quiet_s, sum(filter(None, parts))), self._quiet_s + 2 * gap_s)
+        pause_s = min(max(self._quiet_s, wall_s(batch)), self._quiet_s + 2 * gap_s)
         if self._batch is None:
             self._first_batch_s = (batch.data_wait_s or 0.0) + (batch.compute_s or 0.0)
         else:

@@ -1,6 +1,7 @@
 """Real Python processes for tests."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -44,3 +45,9 @@ def wait_until(condition, timeout=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,13 +1,12 @@
 """Real gloo ranks, started in each of the ways that users start them."""
 
 import json
-import socket
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.processes import TRAINVITALS, finish, run, script, start
+from tests.processes import TRAINVITALS, finish, free_port, run, script, start
 from tests.readers import events, filled
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -61,12 +60,6 @@ PLAIN = """
     if gloo:
         dist.destroy_process_group()
 """
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def on_loopback(*options):

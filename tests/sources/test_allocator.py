@@ -73,7 +73,7 @@ def source(run):
 @pytest.fixture
 def cuda(monkeypatch):
     cuda = SimulatedCuda()
-    monkeypatch.setattr("trainvitals.sources.allocator._cuda", lambda: cuda)
+    monkeypatch.setattr(torch, "cuda", cuda)
     return cuda
 
 

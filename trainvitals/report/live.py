@@ -101,8 +101,7 @@ class LiveAnalysis(Sink):
         self, history: History, pace: Pace, judgement: Judgement, findings: Sequence[Finding]
     ) -> list[str]:
         speed = pace_line(pace.samples_per_s, pace.step_time())
-        root = self._run.dir.parent if self._run.rank else self._run.dir
-        command = f"trainvitals report {shlex.quote(str(root))}"
+        command = f"trainvitals report {shlex.quote(str(self._run._root))}"
         if pace.world_size > 1:
             lines = [f"Rank {self._run.rank} of {pace.world_size}: {speed}"] if speed else []
             if lines and pace.all.data_wait_frac is not None:

@@ -8,7 +8,13 @@ from pathlib import Path
 import msgspec
 
 from trainvitals.pipeline.faults import ConfigError
-from trainvitals.pipeline.layout import EVENTS_FILE, FORMAT_VERSION, RECORD_FILE, RunRecord
+from trainvitals.pipeline.layout import (
+    EVENTS_FILE,
+    FORMAT_VERSION,
+    RECORD_FILE,
+    RunRecord,
+    format_version_of,
+)
 from trainvitals.pipeline.ownership import is_live
 from trainvitals.report.analysis import analyse
 from trainvitals.report.event_file import EventFile
@@ -23,10 +29,6 @@ _BUCKETS = 32_768  # of one series, shared among all ranks and attempts
 _FINEST, _COARSEST = 512, 32
 _MOST_PROBLEMS = 8
 _LARGEST_RECORD_BYTES = 1 << 26
-
-
-class _Version(msgspec.Struct):
-    format_version: int
 
 
 class RunReader:
@@ -89,7 +91,7 @@ def _read_record(path: Path) -> tuple[RunRecord | None, str | None]:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_RECORD_BYTES).removeprefix(codecs.BOM_UTF8)
-        version = msgspec.json.decode(data, type=_Version).format_version
+        version = format_version_of(data)
         if version > FORMAT_VERSION:
             newer = (
                 f"has format version {version}, newer than this trainvitals reads "

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from trainvitals.pipeline.events import StepEvent
+from trainvitals.pipeline.events import StepEvent, wall_s
 
 WARM_UP_BATCHES = 3
 _RECENT_BATCHES = 32
@@ -140,8 +140,7 @@ class StepLedger:
         """The time of batches outside steady training, less their checkpoints."""
         seconds = 0.0
         for event in events:
-            total = (event.data_wait_s or 0.0) + (event.transfer_s or 0.0)
-            total += (event.compute_s or 0.0) + (event.other_s or 0.0)
+            total = wall_s(event)
             if total >= _SHORTEST_BATCH_S:
                 seconds += total
                 if event.checkpoint_s:
