@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.tracked_memory import Workload, train
 from trainvitals.pipeline.events import GpuEvent
-from trainvitals.report.batch_forecast import BatchForecaster
+from trainvitals.report.aggregate.batch_forecast import BatchForecaster
 
 MULTIPLES = (4, 16)
 MOST_BELOW = 0.15

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from trainvitals.sources.model import model_size
+from trainvitals.sources.model.source import model_size
 
 ROUNDS = 9
 

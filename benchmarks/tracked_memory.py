@@ -11,7 +11,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from trainvitals.pipeline.plugins import Run
 from trainvitals.sources.allocator import AllocatorSource
-from trainvitals.sources.model import ModelSource
+from trainvitals.sources.model.source import ModelSource
 
 CPU = torch.device("cpu")
 

@@ -5,42 +5,42 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from trainvitals.pipeline.events import BUILT_IN_EVENTS, Event, is_plugin_kind, kind_of
-from trainvitals.pipeline.outlet import Outlet
+from trainvitals.pipeline.workers.sink_worker import SinkWorker
 
 PATIENCE_S = 5.0
 _LAST_TRY_S = 1.0
 
 
 class Bus:
-    def __init__(self, outlets: Sequence[Outlet]) -> None:
-        self.outlets = outlets
-        self._routes: dict[type, tuple[Outlet, ...]] = {}
+    def __init__(self, sink_workers: Sequence[SinkWorker]) -> None:
+        self.sink_workers = sink_workers
+        self._routes: dict[type, tuple[SinkWorker, ...]] = {}
         self._open = True
 
-    def publish(self, event: Event, patient: bool = False) -> None:
-        """Safe from any thread. Only a `patient` caller is ever slowed by a full queue."""
+    def publish(self, event: Event, block: bool = False) -> None:
+        """Safe from any thread. Only a `block` caller is ever slowed by a full queue."""
         try:
-            outlets = self._routes[type(event)]
+            sink_workers = self._routes[type(event)]
         except KeyError:
-            outlets = self._route(type(event))
-        for outlet in outlets:
-            queue = outlet.queue
-            if len(queue) < outlet.calm_below:
+            sink_workers = self._route(type(event))
+        for worker in sink_workers:
+            queue = worker.queue
+            if len(queue) < worker.wake_at:
                 queue.append(event)
             else:
-                outlet.offer(event, patient)
+                worker.offer(event, block)
 
     def shut(self) -> None:
         """From now on, events go nowhere."""
         self._open = False
         self._routes = {}
 
-    def flush(self, grace_s: float = 0.0, deadline: float = math.inf) -> list[Outlet]:
+    def flush(self, grace_s: float = 0.0, deadline: float = math.inf) -> list[SinkWorker]:
         """Waits for what is queued now to be written. Returns the sinks that it gave up on."""
-        receipts = {outlet: outlet.request_flush() for outlet in self.outlets}
-        return wait_for(receipts, lambda outlet: bool(receipts[outlet]), grace_s, deadline)
+        receipts = {worker: worker.request_flush() for worker in self.sink_workers}
+        return wait_for(receipts, lambda worker: bool(receipts[worker]), grace_s, deadline)
 
-    def _route(self, event_type: type) -> tuple[Outlet, ...]:
+    def _route(self, event_type: type) -> tuple[SinkWorker, ...]:
         if not issubclass(event_type, Event):
             raise TypeError(f"only a trainvitals.Event can be published, not {event_type.__name__}")
         kind = kind_of(event_type)
@@ -49,29 +49,32 @@ class Bus:
                 f"{event_type.__name__} needs a kind made of letters, digits and a dot: "
                 f'class {event_type.__name__}(Event, tag="my_plugin.reading")'
             )
-        outlets = tuple(o for o in self.outlets if self._open and o.entry.takes(kind))
-        self._routes[event_type] = outlets
-        return outlets
+        sink_workers = tuple(o for o in self.sink_workers if self._open and o.entry.takes(kind))
+        self._routes[event_type] = sink_workers
+        return sink_workers
 
 
 def wait_for(
-    outlets: Iterable[Outlet], done: Callable[[Outlet], bool], grace_s: float, deadline: float
-) -> list[Outlet]:
+    sink_workers: Iterable[SinkWorker],
+    done: Callable[[SinkWorker], bool],
+    grace_s: float,
+    deadline: float,
+) -> list[SinkWorker]:
     """Waits while sinks make progress, and returns those that stopped short of `done`.
 
     A sink that was hanging already gets `grace_s` more; one that was failing, one more try.
     """
     began = time.monotonic()
-    errors = {outlet: outlet.errors for outlet in outlets}
-    stuck: list[Outlet] = []
+    errors = {worker: worker.errors for worker in sink_workers}
+    stuck: list[SinkWorker] = []
     while waiting := [o for o in errors if not (o.finished or done(o) or o in stuck)]:
         now = time.monotonic()
-        for outlet in waiting:
-            if outlet.failing:
-                out_of_chances = outlet.errors > errors[outlet] or now - began > _LAST_TRY_S
+        for worker in waiting:
+            if worker.failing:
+                out_of_chances = worker.errors > errors[worker] or now - began > _LAST_TRY_S
             else:
                 out_of_chances = now - began >= grace_s
-            if now > deadline or (out_of_chances and outlet.stalled_s() > PATIENCE_S):
-                stuck.append(outlet)
+            if now > deadline or (out_of_chances and worker.stalled_s() > PATIENCE_S):
+                stuck.append(worker)
         time.sleep(0.0005 if now - began < 0.1 else 0.01)
     return stuck

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from trainvitals.pipeline.layout import rank_folder
 from trainvitals.pipeline.plugins import Run, Sink
+from trainvitals.pipeline.rundir.layout import rank_folder
 
 
 class FileSink(Sink):

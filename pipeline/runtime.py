@@ -10,18 +10,18 @@ import psutil
 from msgspec.structs import replace
 
 from trainvitals.pipeline.bus import PATIENCE_S, Bus, wait_for
-from trainvitals.pipeline.config import Config
+from trainvitals.pipeline.config.loader import Config
 from trainvitals.pipeline.events import Event, GpuEvent, HealthEvent, RunEvent
 from trainvitals.pipeline.faults import say
 from trainvitals.pipeline.file_sink import FileSink
-from trainvitals.pipeline.keeper import Keeper
-from trainvitals.pipeline.launch import Launch
-from trainvitals.pipeline.outlet import Outlet
-from trainvitals.pipeline.placement import Place
 from trainvitals.pipeline.plugins import HookSource, Plugin, Run, Shared
-from trainvitals.pipeline.poller import Poller
-from trainvitals.pipeline.secrets import mask_command, mask_text
-from trainvitals.pipeline.worker import Worker
+from trainvitals.pipeline.rundir.claim import ClaimedFolder
+from trainvitals.pipeline.rundir.heartbeat import Heartbeat
+from trainvitals.pipeline.rundir.launch import Launch
+from trainvitals.pipeline.rundir.redaction import mask_command, mask_text
+from trainvitals.pipeline.workers.sink_worker import SinkWorker
+from trainvitals.pipeline.workers.source_worker import SourceWorker
+from trainvitals.pipeline.workers.worker import Worker
 
 P = TypeVar("P", bound=Plugin)
 
@@ -43,7 +43,7 @@ class Runtime:
     """Builds every plugin first, so that a mistake stops it before `claim` writes anything."""
 
     def __init__(
-        self, config: Config, launch: Launch, shared: Shared, claim: Callable[[], Place]
+        self, config: Config, launch: Launch, shared: Shared, claim: Callable[[], ClaimedFolder]
     ) -> None:
         sinks = [(entry, entry.build()) for entry in config.sinks]
         sources = [(entry, entry.build()) for entry in config.sources]
@@ -61,20 +61,22 @@ class Runtime:
         )
         self.bus = Bus(
             [
-                Outlet(entry, sink, self.run)
+                SinkWorker(entry, sink, self.run)
                 for entry, sink in sinks
                 if not (launch.rank and isinstance(sink, FileSink) and not sink.all_ranks)
             ]
         )
         self._config = config
         self._launch = launch
-        self._plugins = [source for _, source in sources] + [o.sink for o in self.bus.outlets]
+        self._plugins = [source for _, source in sources] + [o.sink for o in self.bus.sink_workers]
         self._pollers = [
-            Poller(entry, source, self.run, self.publish)
+            SourceWorker(entry, source, self.run, self.publish)
             for entry, source in sources
             if not isinstance(source, HookSource)
         ]
-        self._keeper = Keeper(self.place, shared, self._publish_bad_health, self._leave_folder)
+        self._heartbeat = Heartbeat(
+            self.place, shared, self._publish_bad_health, self._leave_folder
+        )
         self._reported: dict[str, tuple[int | None, int | None]] = {}
 
     def plugins(self, cls: type[P]) -> list[P]:
@@ -82,34 +84,34 @@ class Runtime:
 
     def start(self, command: Sequence[str] | None) -> None:
         """Without a `command` there is no `run.json`, as in a logger's folder."""
-        outlets = self.bus.outlets
-        self._keeper.start()
+        sink_workers = self.bus.sink_workers
+        self._heartbeat.start()
         try:
             if command is not None:
                 masked = mask_command(command, self._config.substituted)
-                self._keeper.record_start(self._launch, masked)
-            for outlet in outlets:
-                outlet.start()
+                self._heartbeat.record_start(self._launch, masked)
+            for worker in sink_workers:
+                worker.start()
             _wait_until(
-                lambda: all(outlet.opened or outlet.failing for outlet in outlets),
+                lambda: all(worker.opened or worker.failing for worker in sink_workers),
                 time.monotonic() + _OPEN_WAIT_S,
             )
-            for outlet in outlets:
-                if outlet.mistake is not None:
-                    raise outlet.entry.node.error(outlet.entry.key, str(outlet.mistake))
+            for worker in sink_workers:
+                if worker.mistake is not None:
+                    raise worker.entry.node.error(worker.entry.key, str(worker.mistake))
         except BaseException:
-            for outlet in outlets:
-                outlet.abandon()
-            self._keeper.record_end("failed")
-            self._keeper.stop()
-            stopping = [self._keeper, *(outlet for outlet in outlets if outlet.opened)]
+            for worker in sink_workers:
+                worker.abandon()
+            self._heartbeat.record_end("failed")
+            self._heartbeat.stop()
+            stopping = [self._heartbeat, *(worker for worker in sink_workers if worker.opened)]
             _wait_until(lambda: _all_finished(stopping), time.monotonic() + _OPEN_WAIT_S)
             raise
         self.publish(self._start_event())
         for poller in self._pollers:
             poller.start()
 
-    def publish(self, event: Event, patient: bool = False) -> None:
+    def publish(self, event: Event, block: bool = False) -> None:
         """Fills in this process's rank and attempt, and the current step, where they are empty."""
         if isinstance(event, Event):
             run, missing = self.run, {}
@@ -121,7 +123,7 @@ class Runtime:
                 event = replace(event, **missing)
             if isinstance(event, GpuEvent):
                 self.shared.gpus[event.index] = event
-        self.bus.publish(event, patient)
+        self.bus.publish(event, block)
 
     def close(self, ending: RunEvent, conclude: Callable[[], None] | None = None) -> None:
         """`conclude` runs once the sinks have everything, and may still publish."""
@@ -130,8 +132,8 @@ class Runtime:
         drained_by = deadline - _CLOSING_WORDS_SHARE * self._config.close_timeout
         self._stop_sources(min(began + _LAST_POLL_WAIT_S, (began + deadline) / 2))
         stuck = self.bus.flush(began + PATIENCE_S - time.monotonic(), drained_by)
-        for outlet in stuck:
-            outlet.abandon()
+        for worker in stuck:
+            worker.abandon()
         if conclude is not None:
             try:
                 conclude()
@@ -140,22 +142,22 @@ class Runtime:
         if ending.error is not None:
             ending = replace(ending, error=mask_text(ending.error, self._config.substituted))
         for event in [*self._health(), replace(ending, time=time.time())]:
-            self.publish(event, patient=True)
+            self.publish(event, block=True)
         self.bus.shut()
-        working = [outlet for outlet in self.bus.outlets if outlet not in stuck]
-        for outlet in working:
-            outlet.stop()
-        for outlet in wait_for(working, lambda _: False, PATIENCE_S, deadline):
-            outlet.abandon()
-            say(f"{outlet.name}: gave up waiting for it to close")
+        working = [worker for worker in self.bus.sink_workers if worker not in stuck]
+        for worker in working:
+            worker.stop()
+        for worker in wait_for(working, lambda _: False, PATIENCE_S, deadline):
+            worker.abandon()
+            say(f"{worker.name}: gave up waiting for it to close")
         # One that only raises, and does not hang, can still close its files in time.
-        raising = [outlet for outlet in stuck if outlet.failing]
+        raising = [worker for worker in stuck if worker.failing]
         _wait_until(lambda: _all_finished(raising), min(deadline, time.monotonic() + 0.5))
         self._say_losses()
-        self._keeper.record_end(ending.status)
-        self._keeper.stop()
+        self._heartbeat.record_end(ending.status)
+        self._heartbeat.stop()
         last_call = min(time.monotonic() + PATIENCE_S, max(deadline, time.monotonic() + 0.2))
-        _wait_until(lambda: self._keeper.finished, last_call)
+        _wait_until(lambda: self._heartbeat.finished, last_call)
 
     def _start_event(self) -> RunEvent:
         return RunEvent(
@@ -173,9 +175,9 @@ class Runtime:
     def _leave_folder(self) -> None:
         """The files are now another process's, which even tidying them would harm."""
         self.bus.shut()
-        for outlet in self.bus.outlets:
-            outlet.may_close = not isinstance(outlet.sink, FileSink)
-            outlet.abandon()
+        for worker in self.bus.sink_workers:
+            worker.may_close = not isinstance(worker.sink, FileSink)
+            worker.abandon()
 
     def _stop_sources(self, deadline: float) -> None:
         for poller in self._pollers:
@@ -187,7 +189,7 @@ class Runtime:
 
     def _health(self) -> list[HealthEvent]:
         counts = self.shared.faults.counts.copy()
-        sinks = [outlet.health(counts.pop(outlet.name, 0)) for outlet in self.bus.outlets]
+        sinks = [worker.health(counts.pop(worker.name, 0)) for worker in self.bus.sink_workers]
         return [
             *(health for health in sinks if not _is_quiet_internal(health)),
             *(
@@ -204,10 +206,10 @@ class Runtime:
                 self.publish(health)
 
     def _say_losses(self) -> None:
-        for outlet in self.bus.outlets:
-            health = outlet.health()
+        for worker in self.bus.sink_workers:
+            health = worker.health()
             if health.dropped:
-                say(f"{outlet.name}: wrote {health.written:,} events and lost {health.dropped:,}")
+                say(f"{worker.name}: wrote {health.written:,} events and lost {health.dropped:,}")
 
 
 def _is_quiet_internal(health: HealthEvent) -> bool:

@@ -10,8 +10,8 @@ from trainvitals.pipeline.encoding import json_lines
 from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.faults import say
 from trainvitals.pipeline.file_sink import FileSink
-from trainvitals.pipeline.layout import EVENTS_FILE
 from trainvitals.pipeline.plugins import Run
+from trainvitals.pipeline.rundir.layout import EVENTS_FILE
 from trainvitals.sinks.append_file import AppendFile
 
 _BLOCK = 1 << 16

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from trainvitals.pipeline.events import AllocatorEvent, Phase, Stage
 from trainvitals.pipeline.plugins import Run, Shared, Source
-from trainvitals.sources.cuda_state import started_cuda
+from trainvitals.sources.gpu.cuda_state import started_cuda
 
 _FIRST_BATCHES = 2  # of each stage, and again once the optimizer has its state
 _LONGEST_ACCUMULATION = 128  # batches read while waiting for the first optimizer step

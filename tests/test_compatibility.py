@@ -13,9 +13,9 @@ import trainvitals
 import trainvitals.testing
 from tests.readers import events, filled, scalars
 from trainvitals.cli.main import _parser, main
-from trainvitals.pipeline.config import shipped_configs
-from trainvitals.pipeline.registry import _installed, find_plugin
-from trainvitals.report.comparison import Comparison
+from trainvitals.pipeline.config.loader import shipped_configs
+from trainvitals.pipeline.config.registry import _installed, find_plugin
+from trainvitals.report.render.comparison import Comparison
 from trainvitals.report.results import Report
 
 HERE = Path(__file__).parent

@@ -5,11 +5,11 @@ import pytest
 from tests.readers import events, rows
 from trainvitals import Sink
 from trainvitals.pipeline.events import BUILT_IN_KINDS
-from trainvitals.sinks.csv import CsvSink
+from trainvitals.sinks.csv.sink import CsvSink
 from trainvitals.sinks.jsonl import JsonlSink
 from trainvitals.sinks.loggers import LoggersSink
-from trainvitals.sinks.prometheus import PrometheusSink
-from trainvitals.sinks.tensorboard import TensorBoardSink
+from trainvitals.sinks.prometheus.sink import PrometheusSink
+from trainvitals.sinks.tensorboard.sink import TensorBoardSink
 from trainvitals.testing import MemorySink, check_sink, sample_events
 
 

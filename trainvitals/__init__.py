@@ -25,10 +25,10 @@ _HOMES = {
     "Sink": "pipeline.plugins",
     "Source": "pipeline.plugins",
     "StepEvent": "pipeline.events",
-    "VitalsLogger": "logger",
-    "VitalsMonitor": "monitor",
-    "get_model_size_mb": "sources.model",
-    "model_size": "sources.model",
+    "VitalsLogger": "logger.csv_logger",
+    "VitalsMonitor": "integrations.lightning.monitor",
+    "get_model_size_mb": "sources.model.source",
+    "model_size": "sources.model.source",
 }
 
 __all__ = [
@@ -56,8 +56,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from trainvitals.agent import Agent
-    from trainvitals.logger import VitalsLogger
-    from trainvitals.monitor import VitalsMonitor
+    from trainvitals.integrations.lightning.monitor import VitalsMonitor
+    from trainvitals.logger.csv_logger import VitalsLogger
     from trainvitals.pipeline.events import (
         AllocatorEvent,
         Event,
@@ -73,7 +73,7 @@ if TYPE_CHECKING:
     )
     from trainvitals.pipeline.faults import ConfigError
     from trainvitals.pipeline.plugins import Run, Sink, Source
-    from trainvitals.sources.model import get_model_size_mb, model_size
+    from trainvitals.sources.model.source import get_model_size_mb, model_size
 else:
 
     def __getattr__(name: str) -> Any:

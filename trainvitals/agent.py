@@ -10,13 +10,13 @@ from typing import Any, Generic, TypeVar, get_args
 
 import anyio
 
-from trainvitals.pipeline.config import ConfigSource
+from trainvitals.integrations.loop.steps import PlainLoop
+from trainvitals.pipeline.config.loader import ConfigSource
 from trainvitals.pipeline.events import Event, Stage
 from trainvitals.pipeline.faults import Faults
-from trainvitals.pipeline.launch import Launch, detect_launch, parent_process
-from trainvitals.pipeline.placement import claim
+from trainvitals.pipeline.rundir.claim import claim
+from trainvitals.pipeline.rundir.launch import Launch, detect_launch, parent_process
 from trainvitals.session import Session
-from trainvitals.sources.plain_loop import PlainLoop
 from trainvitals.wiring import configure
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class Agent:
         """Sends any event to the sinks, from any thread."""
         if (session := self._recording()) is not None:
             try:
-                session.runtime.publish(event, patient=True)
+                session.runtime.publish(event, block=True)
             except Exception as error:
                 session.shared.faults.survived("publish", error)
 

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from trainvitals.pipeline import exit_hooks
-from trainvitals.pipeline.config import Config, SinkEntry
+from trainvitals.pipeline.config.loader import Config, SinkEntry
 from trainvitals.pipeline.ending import ending_of
 from trainvitals.pipeline.events import BUILT_IN_KINDS
 from trainvitals.pipeline.faults import say
-from trainvitals.pipeline.launch import DIR_VARIABLE, Launch
-from trainvitals.pipeline.placement import Place
 from trainvitals.pipeline.plugins import Shared
+from trainvitals.pipeline.rundir.claim import ClaimedFolder
+from trainvitals.pipeline.rundir.launch import DIR_VARIABLE, Launch
 from trainvitals.pipeline.runtime import Runtime
 from trainvitals.report.live import LiveAnalysis
 from trainvitals.sources.allocator import AllocatorSource
-from trainvitals.sources.batch import BatchSource, BatchTimer
-from trainvitals.sources.logged_values import MetricsLog
-from trainvitals.sources.model import ModelSource
-from trainvitals.sources.model_watch import ModelWatch
+from trainvitals.sources.model.source import ModelSource
+from trainvitals.sources.model.watch import ModelWatch
+from trainvitals.sources.training.logged_values import MetricsLog
+from trainvitals.sources.training.recorder import BatchSource, BatchTimer
 from trainvitals.wiring import gaps_for_report
 
 _ANALYSED = frozenset(BUILT_IN_KINDS) - {"metrics"}
@@ -32,7 +32,7 @@ class Session:
         self,
         config: Config,
         launch: Launch,
-        claim: Callable[[], Place],
+        claim: Callable[[], ClaimedFolder],
         *,
         shared: Shared | None = None,
         announced: Path | None = None,

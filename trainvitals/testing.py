@@ -13,7 +13,7 @@ from trainvitals.pipeline import events as kinds
 from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.faults import describe
 from trainvitals.pipeline.plugins import Run, Sink
-from trainvitals.pipeline.worker import fulfil, outcome
+from trainvitals.pipeline.workers.worker import fulfil, outcome
 
 __all__ = ["MemorySink", "check_sink", "sample_events"]
 

@@ -4,11 +4,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from trainvitals.pipeline.config import Config, ConfigSource, load_config
+from trainvitals.pipeline.config.loader import Config, ConfigSource, load_config
 from trainvitals.pipeline.faults import ConfigError
-from trainvitals.pipeline.launch import CONFIG_VARIABLE, DIR_VARIABLE
+from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE, DIR_VARIABLE
 from trainvitals.sinks.jsonl import JsonlSink
-from trainvitals.sources.batch import BatchSource
+from trainvitals.sources.training.recorder import BatchSource
 
 
 def configure(source: ConfigSource, dir: str | os.PathLike[str] | None) -> Config:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.report.runs import Process, finish, in_step
 from trainvitals.pipeline.events import FindingEvent, ModelEvent
-from trainvitals.report import terminal
+from trainvitals.report.render import terminal
 
 COMMAND = [sys.executable, "-c", "from trainvitals.cli.main import main; raise SystemExit(main())"]
 KEYS = """

@@ -9,7 +9,7 @@ from tests.cli.test_report import COMMAND
 from tests.report.runs import Process, finish, in_step
 from trainvitals.cli import top
 from trainvitals.pipeline.faults import ConfigError
-from trainvitals.pipeline.ownership import Ownership
+from trainvitals.pipeline.rundir.ownership import Ownership
 
 
 def once(root, capsys):

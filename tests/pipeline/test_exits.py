@@ -143,7 +143,7 @@ def test_real_write_errors_double_nothing_and_the_sinks_resume():
             resource.setrlimit(resource.RLIMIT_FSIZE, (3000, hard))  # writes are cut, then fail
             for step in range(500):
                 agent.log({"loss": step / 7, f"new{step // 100}": step}, step=step)
-            while not all(o.errors > 1 for o in agent._session.runtime.bus.outlets[:3]):
+            while not all(o.errors > 1 for o in agent._session.runtime.bus.sink_workers[:3]):
                 time.sleep(0.01)
             resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
         """

@@ -14,7 +14,7 @@ from trainvitals.pipeline.events import (
     RunEvent,
     StepEvent,
 )
-from trainvitals.pipeline.layout import (
+from trainvitals.pipeline.rundir.layout import (
     EVENTS_FILE,
     FORMAT_VERSION,
     RECORD_FILE,

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from trainvitals.pipeline.plugins import Run
-from trainvitals.report.batch_forecast import BatchForecaster
+from trainvitals.report.aggregate.batch_forecast import BatchForecaster
 from trainvitals.sources.allocator import AllocatorSource
-from trainvitals.sources.model import ModelSource
+from trainvitals.sources.model.source import ModelSource
 
 PHASES = ("start", "forward", "backward", "optimizer", "end")
 

@@ -3,11 +3,11 @@
 import argparse
 
 from trainvitals.pipeline.faults import ConfigError
-from trainvitals.report import terminal
-from trainvitals.report.analysis import analyse
-from trainvitals.report.comparison import compare, print_comparison
-from trainvitals.report.locate import find_run
-from trainvitals.report.reader import read_history
+from trainvitals.report.read.locate import find_run
+from trainvitals.report.read.reader import read_history
+from trainvitals.report.render import terminal
+from trainvitals.report.render.comparison import compare, print_comparison
+from trainvitals.report.rules.analysis import analyse
 
 
 def run(args: argparse.Namespace) -> int:

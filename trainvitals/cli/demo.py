@@ -7,12 +7,12 @@ import shlex
 import warnings
 from pathlib import Path
 
-from trainvitals.pipeline.config import run_folder
-from trainvitals.pipeline.placement import DEFAULT_PARENT
-from trainvitals.report import terminal
-from trainvitals.report.comparison import compare, print_comparison
-from trainvitals.report.reader import read_report
-from trainvitals.report.text import print_report
+from trainvitals.pipeline.config.loader import run_folder
+from trainvitals.pipeline.rundir.claim import DEFAULT_PARENT
+from trainvitals.report.read.reader import read_report
+from trainvitals.report.render import terminal
+from trainvitals.report.render.comparison import compare, print_comparison
+from trainvitals.report.render.text import print_report
 
 _RUNS = ("starved", "fed")
 

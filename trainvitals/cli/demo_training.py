@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-from trainvitals.monitor import VitalsMonitor
+from trainvitals.integrations.lightning.monitor import VitalsMonitor
 
 _SIDE = 28
 _FINER = 3  # distorted at this many times the size, for smooth strokes

@@ -3,12 +3,12 @@
 import argparse
 
 from trainvitals.pipeline.faults import say
-from trainvitals.report import terminal
-from trainvitals.report.analysis import analyse
-from trainvitals.report.locate import find_run
-from trainvitals.report.page import check_destination, write_page
-from trainvitals.report.reader import read_history
-from trainvitals.report.text import print_report
+from trainvitals.report.read.locate import find_run
+from trainvitals.report.read.reader import read_history
+from trainvitals.report.render import terminal
+from trainvitals.report.render.page.document import check_destination, write_page
+from trainvitals.report.render.text import print_report
+from trainvitals.report.rules.analysis import analyse
 
 
 def run(args: argparse.Namespace) -> int:

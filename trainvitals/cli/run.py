@@ -8,14 +8,14 @@ import shutil
 import msgspec
 
 from trainvitals.cli.child import Child, die_as_the_child_did
-from trainvitals.pipeline.config import config_file
+from trainvitals.pipeline.config.loader import config_file
 from trainvitals.pipeline.ending import ending_of_exit_code
 from trainvitals.pipeline.faults import ConfigError, say
-from trainvitals.pipeline.launch import CONFIG_VARIABLE, DIR_VARIABLE, detect_launch
-from trainvitals.pipeline.placement import claim
 from trainvitals.pipeline.plugins import Shared
+from trainvitals.pipeline.rundir.claim import claim
+from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE, DIR_VARIABLE, detect_launch
 from trainvitals.pipeline.runtime import Runtime
-from trainvitals.sources.cgroup import oom_kill_count
+from trainvitals.sources.host.cgroup import oom_kill_count
 from trainvitals.wiring import configure, gaps_for_report
 
 _NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # as a shell has them

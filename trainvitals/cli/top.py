@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.live import Live
 
 from trainvitals.pipeline.faults import ConfigError
-from trainvitals.report import terminal
-from trainvitals.report.dashboard import frame
-from trainvitals.report.history import History
-from trainvitals.report.locate import find_run
-from trainvitals.report.reader import RunReader, require_events
+from trainvitals.report.aggregate.history import History
+from trainvitals.report.read.locate import find_run
+from trainvitals.report.read.reader import RunReader, require_events
+from trainvitals.report.render import terminal
+from trainvitals.report.render.dashboard import frame
 
 _LONGEST_INTERVAL_S = 86_400
 

@@ -2,10 +2,10 @@
 
 import argparse
 
-from trainvitals.pipeline.config import load_config
+from trainvitals.pipeline.config.loader import load_config
 from trainvitals.pipeline.faults import printable
-from trainvitals.pipeline.placement import DEFAULT_PARENT
 from trainvitals.pipeline.plugins import HookSource
+from trainvitals.pipeline.rundir.claim import DEFAULT_PARENT
 from trainvitals.wiring import gaps_for_report
 
 

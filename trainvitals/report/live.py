@@ -7,14 +7,14 @@ from pathlib import Path
 
 from trainvitals.pipeline.events import Event, FindingEvent
 from trainvitals.pipeline.plugins import Run, Sink
-from trainvitals.report.findings import IDLE_S, resource_findings
-from trainvitals.report.hardware import Hardware
-from trainvitals.report.history import Folder, History, tightest_forecast
-from trainvitals.report.pace import Pace
+from trainvitals.report.aggregate.hardware import Hardware
+from trainvitals.report.aggregate.history import Folder, History, tightest_forecast
+from trainvitals.report.aggregate.pace import Pace
+from trainvitals.report.render.sentences import VERDICT_NAMES, forecast_line, pace_line
 from trainvitals.report.results import Finding
-from trainvitals.report.sentences import VERDICT_NAMES, forecast_line, pace_line
+from trainvitals.report.rules.findings import IDLE_S, resource_findings
+from trainvitals.report.rules.verdict import Judgement, judge
 from trainvitals.report.units import one_line, percent
-from trainvitals.report.verdict import Judgement, judge
 
 _JUDGE_EVERY_S = 60.0
 _MOST_PENDING = 512  # analysed in about half a millisecond, so training is not held up

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from trainvitals.pipeline.events import Scalar
-from trainvitals.report.batch_forecast import BatchForecast
+from trainvitals.report.aggregate.batch_forecast import BatchForecast
 
 Verdict = Literal["input_bound", "compute_bound", "overhead_bound", "straggler", "inconclusive"]
 Cause = Literal[

@@ -1,0 +1,1 @@
+"""The configuration: YAML, plugins' options, and finding plugins by name."""

@@ -1,0 +1,99 @@
+"""Looks after a claimed folder while the run lasts: its heartbeat and its `run.json`."""
+
+import itertools
+import os
+import socket
+import time
+from collections.abc import Callable
+
+from trainvitals.pipeline.faults import say
+from trainvitals.pipeline.plugins import Shared
+from trainvitals.pipeline.rundir import record
+from trainvitals.pipeline.rundir.claim import ClaimedFolder
+from trainvitals.pipeline.rundir.launch import Launch
+from trainvitals.pipeline.rundir.layout import FORMAT_VERSION, RECORD_FILE, Attempt, RunRecord
+from trainvitals.pipeline.rundir.ownership import BEAT_S
+from trainvitals.pipeline.workers.worker import Worker
+
+
+class Heartbeat(Worker):
+    """On its own thread, since any call to a network file system can hang."""
+
+    def __init__(
+        self,
+        place: ClaimedFolder,
+        shared: Shared,
+        on_beat: Callable[[], None],
+        on_lost: Callable[[], None],
+    ) -> None:
+        super().__init__("run directory", shared.faults, self)
+        self._place = place
+        self._shared = shared
+        self._on_beat = on_beat
+        self._on_lost = on_lost
+        self._record: RunRecord | None = None
+        self._gpus: list[str] = []
+        self._unwritten = False
+
+    def record_start(self, launch: Launch, command: list[str]) -> None:
+        folder = self._place.dir
+        earlier = record.read_record(folder)
+        if earlier is None and (folder / RECORD_FILE).exists():
+            names = (folder / f"run.unreadable-{n}.json" for n in itertools.count(1))
+            aside = (folder / RECORD_FILE).rename(next(p for p in names if not p.exists()))
+            say(f"{folder / RECORD_FILE} is not a run record; it is kept as {aside.name}")
+        attempt = Attempt(
+            attempt=self._place.attempt,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            started=time.time(),
+            command=command,
+            launch=launch.name,
+            parent=launch.parent,
+            restarts=launch.restarts,
+            elastic_restarts=launch.elastic_restarts,
+            slurm=launch.slurm,
+        )
+        self._record = RunRecord(
+            format_version=FORMAT_VERSION,
+            hardware=record.hardware(),
+            software=record.software(),
+            attempts=[*(earlier.attempts if earlier else ()), attempt],
+        )
+        self._unwritten = True
+        self._guarded(self._update_record)
+
+    def record_end(self, status: str | None) -> None:
+        if self._record is not None:
+            self._record.attempts[-1].ended = time.time()
+            self._record.attempts[-1].status = status
+            self._record.software = record.software()
+            self._unwritten = True
+
+    async def _work(self) -> None:
+        while True:
+            await self._nap(BEAT_S)
+            if self._stopping:
+                break
+            if self._guarded(self._place.ownership.beat) is False:
+                say(f"another process has taken over {self._place.dir}; this one stops recording")
+                self._on_lost()
+                return
+            self._guarded(self._update_record)
+            self._guarded(self._on_beat)
+        self._guarded(self._update_record)
+        self._guarded(self._place.ownership.release)
+
+    def _guarded(self, chore: Callable[[], object]) -> object:
+        try:
+            return chore()
+        except Exception as error:
+            self._faults.survived(self.name, error)
+            return None
+
+    def _update_record(self) -> None:
+        gpus = [gpu.name for _, gpu in sorted(self._shared.gpus.copy().items()) if gpu.name]
+        if self._record is not None and (self._unwritten or gpus != self._gpus):
+            self._record.hardware.gpus = gpus
+            record.write_record(self._place.dir, self._record)
+            self._gpus, self._unwritten = gpus, False

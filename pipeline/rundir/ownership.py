@@ -1,0 +1,177 @@
+"""One writer a folder, by heartbeat: cluster file systems may lack `flock`."""
+
+import contextlib
+import os
+import socket
+import time
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from trainvitals.pipeline.faults import ConfigError, say
+from trainvitals.pipeline.rundir.layout import OWNER_FILE
+
+BEAT_S = 5.0
+_MISSED_BEATS = 3
+_STALE_S = 60.0  # leaves room for clocks that differ between nodes
+_UNWRITTEN_S = 2.0  # how long a claim may stay empty before its maker counts as dead
+_LOOK_AGAIN_S = 0.05
+
+
+class FolderBusy(ConfigError):
+    """Another live process writes to the folder."""
+
+
+class Owner(msgspec.Struct, kw_only=True, frozen=True):
+    token: str
+    host: str
+    pid: int
+    process_table: str  # containers can share a host name and still number processes apart
+    process_start: float
+    job: str | None
+    restarts: int
+    beat: float
+
+
+def _process_table() -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink("/proc/self/ns/pid")
+    return ""
+
+
+def _start_since_boot(process: psutil.Process) -> float:
+    # Relative to boot, since setting the clock moves both figures.
+    return process.create_time() - psutil.boot_time()
+
+
+def _alive_here(owner: Owner) -> bool | None:
+    """Checks the process itself, or returns None if it runs where this one cannot see."""
+    if (owner.host, owner.process_table) != (socket.gethostname(), _process_table()):
+        return None
+    try:
+        process = psutil.Process(owner.pid)
+        same_process = abs(_start_since_boot(process) - owner.process_start) < 2
+        return same_process and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.Error:
+        return None
+
+
+def read_owner(folder: Path) -> Owner | None:
+    try:
+        return msgspec.json.decode((folder / OWNER_FILE).read_bytes(), type=Owner)
+    except (OSError, ValueError, msgspec.MsgspecError):
+        return None
+
+
+def is_live(folder: Path) -> bool:
+    """Whether a process is writing to this folder now. Never waits."""
+    owner = read_owner(folder)
+    if owner is None:
+        return False
+    alive = _alive_here(owner)
+    return time.time() - owner.beat < _STALE_S if alive is None else alive
+
+
+class Ownership:
+    """Claims an existing folder, or raises FolderBusy."""
+
+    def __init__(self, folder: Path, *, job: str | None = None, restarts: int = 0) -> None:
+        self._folder = folder
+        self._path = folder / OWNER_FILE
+        self._me = Owner(
+            token=os.urandom(8).hex(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process_table=_process_table(),
+            process_start=_start_since_boot(psutil.Process()),
+            job=job,
+            restarts=restarts,
+            beat=time.time(),
+        )
+        self.recovered = False
+        while not self._create():
+            self._clear_dead_owner()
+
+    def beat(self) -> bool:
+        """Shows that this process lives. Returns False if another has taken the folder."""
+        if self._taken():
+            return False
+        fresh = self._path.with_suffix(".new")
+        fresh.write_bytes(self._encoded())
+        fresh.replace(self._path)
+        return True
+
+    def release(self) -> None:
+        if not self._taken():
+            self._path.with_suffix(".new").unlink(missing_ok=True)
+            self._path.unlink(missing_ok=True)
+
+    def _taken(self) -> bool:
+        owner = read_owner(self._folder)
+        return owner is not None and owner.token != self._me.token
+
+    def _encoded(self) -> bytes:
+        return msgspec.json.encode(msgspec.structs.replace(self._me, beat=time.time()))
+
+    def _create(self) -> bool:
+        try:
+            with self._path.open("xb") as file:
+                file.write(self._encoded())
+        except FileExistsError:
+            return False
+        return True
+
+    def _clear_dead_owner(self) -> None:
+        owner = self._settled_owner()
+        if owner is not None and self._still_writes(owner):
+            mine = (owner.host, owner.pid) == (self._me.host, self._me.pid)
+            remedy = "that is this process, so close its other agent" if mine else "let it end"
+            raise FolderBusy(
+                f"{self._folder} is being written by process {owner.pid} on {owner.host}; "
+                f"{remedy}, or choose another folder"
+            )
+        # Of several processes that found the same dead owner, one at a time may remove it.
+        turn = self._path.with_suffix(".turn")
+        patience = time.monotonic() + _UNWRITTEN_S
+        while time.monotonic() < patience:
+            with contextlib.suppress(FileExistsError):
+                turn.touch(exist_ok=False)
+                break
+            time.sleep(_LOOK_AGAIN_S)
+        try:
+            if self._settled_owner() == owner and self._path.exists():
+                self._path.unlink(missing_ok=True)
+                self.recovered = True
+        finally:
+            turn.unlink(missing_ok=True)
+
+    def _settled_owner(self) -> Owner | None:
+        """Reads the claim, giving one that was just made the time to be written."""
+        patience = time.monotonic() + _UNWRITTEN_S
+        while (owner := read_owner(self._folder)) is None and time.monotonic() < patience:
+            try:
+                if time.time() - self._path.stat().st_mtime > _UNWRITTEN_S:
+                    break
+            except FileNotFoundError:
+                break
+            time.sleep(_LOOK_AGAIN_S)
+        return owner
+
+    def _still_writes(self, owner: Owner) -> bool:
+        alive = _alive_here(owner)
+        if alive is not None:
+            return alive
+        requeued = self._me.job and owner.job == self._me.job and owner.restarts < self._me.restarts
+        if requeued or time.time() - owner.beat > _STALE_S:
+            return False
+        wait_s = BEAT_S * _MISSED_BEATS
+        say(f"{self._folder} was just in use on {owner.host}; watching it for up to {wait_s:g} s")
+        deadline = time.monotonic() + wait_s
+        while time.monotonic() < deadline:
+            time.sleep(_LOOK_AGAIN_S * 4)
+            if (latest := read_owner(self._folder)) != owner:
+                return latest is not None
+        return False

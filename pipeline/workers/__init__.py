@@ -1,0 +1,1 @@
+"""The thread, queue and retry around each sink and source."""

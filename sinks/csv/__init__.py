@@ -1,0 +1,1 @@
+"""CSV tables that take new columns cheaply."""

@@ -1,0 +1,105 @@
+"""One CSV table for each kind of event."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import astuple
+
+from trainvitals.pipeline.events import Event, MetricsEvent, kind_of
+from trainvitals.pipeline.file_sink import FileSink
+from trainvitals.pipeline.plugins import Run
+from trainvitals.sinks.csv.table import Row, Table
+
+_OWN_COLUMNS = ("time", "rank", "attempt", "step")
+_CLASHES = re.compile(rf"(values\.)*({'|'.join(_OWN_COLUMNS)})")
+
+
+class CsvSink(FileSink):
+    """Appends to `steps.csv`, `gpu.csv`, `metrics.csv` and so on, and keeps no rows in memory."""
+
+    async def open(self, run: Run) -> None:
+        self._folder = self.make_folder(run)
+        self._continues_ours = run.attempt > 0 or run._shared.recovered
+        self._tables: dict[str, Table] = {}
+        self._failed_batch: Sequence[Event] | None = None
+        self._kinds_written: set[str] = set()
+
+    async def write(self, events: Sequence[Event]) -> None:
+        by_type: defaultdict[type[Event], list[Event]] = defaultdict(list)
+        for event in events:
+            by_type[type(event)].append(event)
+        by_kind: defaultdict[str, list[Row]] = defaultdict(list)
+        for event_type, group in by_type.items():
+            by_kind[kind_of(event_type)] += self._rows(group)
+        # A retry must skip the tables that took their rows the first time.
+        if events is not self._failed_batch:
+            self._failed_batch, self._kinds_written = events, set()
+        failure: OSError | None = None
+        for kind, rows in by_kind.items():
+            try:
+                if kind not in self._kinds_written:
+                    await self._table(kind).append(rows)
+                    self._kinds_written.add(kind)
+            except OSError as error:
+                failure = error
+        if failure is not None:
+            raise failure
+        self._failed_batch = None
+
+    async def close(self) -> None:
+        failure: OSError | None = None
+        for table in self._tables.values():
+            try:
+                await table.close()
+            except OSError as error:
+                failure = error
+        if failure is not None:
+            raise failure
+
+    def _table(self, kind: str) -> Table:
+        if kind not in self._tables:
+            self._tables[kind] = self._open_table(self._folder / _file_name(kind), kind)
+        return self._tables[kind]
+
+    def _open_table(self, path: Path, kind: str) -> Table:
+        required = "step" if kind == "metrics" else "time"
+        return Table(path, required=required, ours=self._continues_ours)
+
+    def _rows(self, events: list[Event]) -> list[Row]:
+        if not isinstance(events[0], MetricsEvent):
+            names = events[0].__struct_fields__
+            return [(names, astuple(event)) for event in events]
+        headers: dict[tuple[str, ...], tuple[str, ...]] = {}
+        rows: list[Row] = []
+        for e in events:
+            assert isinstance(e, MetricsEvent)
+            if (keys := tuple(e.values)) not in headers:
+                headers[keys] = (*_OWN_COLUMNS, *map(_column_for, keys))
+            rows.append((headers[keys], (e.time, e.rank, e.attempt, e.step, *e.values.values())))
+        return rows
+
+
+class LightningCsvSink(CsvSink):
+    """`metrics.csv` as Lightning's CSVLogger has it: the values and `step`, sorted by name."""
+
+    def _open_table(self, path: Path, kind: str) -> Table:
+        return Table(path, required="step", ours=self._continues_ours, sort=True)
+
+    def _rows(self, events: list[Event]) -> list[Row]:
+        # Of two equal names the later wins, so `step` replaces a metric called "step".
+        return [
+            ((*event.values, "step"), (*event.values.values(), event.step))
+            for event in events
+            if isinstance(event, MetricsEvent)
+        ]
+
+
+def _file_name(kind: str) -> str:
+    return "steps.csv" if kind == "step" else f"{kind}.csv"
+
+
+def _column_for(key: object) -> str:
+    name = str(key)  # an event that was published by hand may have any keys
+    return f"values.{name}" if _CLASHES.fullmatch(name) else name

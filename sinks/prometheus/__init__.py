@@ -1,0 +1,1 @@
+"""Prometheus series, over HTTP or in a file."""

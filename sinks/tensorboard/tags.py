@@ -1,0 +1,91 @@
+"""Which of an event's values TensorBoard shows, and under which tags."""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from numbers import Real
+from operator import attrgetter
+from typing import Any
+
+from msgspec.structs import astuple
+
+from trainvitals.pipeline.events import (
+    AllocatorEvent,
+    Event,
+    FindingEvent,
+    GpuEvent,
+    HealthEvent,
+    LoaderEvent,
+    MetricsEvent,
+    RunEvent,
+    StepEvent,
+)
+from trainvitals.sinks.tensorboard.tfevents import ScalarSummary, text_summary
+
+_COORDINATES = {"time", "rank", "attempt", "step", "epoch", "batch", "dataloader", "index", "stage"}
+_STEP_FIELDS = tuple(name for name in StepEvent.__struct_fields__ if name not in _COORDINATES)
+_step_values = attrgetter(*_STEP_FIELDS)
+_MOST_LAYOUTS = 1000
+
+Packer = Callable[[Sequence[Any]], list[bytes]]
+
+
+class Summaries:
+    """Turns events into summaries, with a cached layout for each shape of event."""
+
+    def __init__(self) -> None:
+        self._packers: dict[tuple[Any, ...], Packer] = {}
+
+    def of(self, event: Event) -> list[bytes]:
+        names: tuple[str, ...] | None = None
+        group: object
+        if isinstance(event, StepEvent):
+            values, group = _step_values(event), (event.stage, event.dataloader)
+        elif isinstance(event, MetricsEvent):
+            values, group, names = tuple(event.values.values()), None, tuple(event.values)
+        elif isinstance(event, FindingEvent):
+            return [
+                text_summary(f"findings/{event.code}", f"{event.message}\n{event.action or ''}")
+            ]
+        elif isinstance(event, RunEvent | LoaderEvent):
+            return []
+        else:
+            values, group, names = astuple(event), _group(event), event.__struct_fields__
+        shape = (group, names, *map(type, values))
+        packer = self._packers.get(shape)
+        if packer is None:
+            if len(self._packers) >= _MOST_LAYOUTS:
+                self._packers.clear()
+            packer = self._packers[shape] = _packer(event, names or _STEP_FIELDS, values)
+        return packer(values)
+
+
+def _group(event: Event) -> str:
+    if isinstance(event, StepEvent):
+        return f"step_{event.stage}" + (f"_{event.dataloader}" if event.dataloader else "")
+    if isinstance(event, GpuEvent):
+        return f"gpu{event.index}"
+    if isinstance(event, AllocatorEvent):
+        return f"allocator{event.index}" + (f"/after_{event.phase}" if event.phase else "")
+    if isinstance(event, HealthEvent):
+        return f"health/{event.sink or event.source}"
+    return event.kind
+
+
+def _packer(event: Event, names: Sequence[str], values: Sequence[Any]) -> Packer:
+    numeric = [isinstance(value, Real) for value in values]
+    texts: list[tuple[int, str]] = []
+    if isinstance(event, MetricsEvent):
+        tags = list(map(str, event.values))
+        texts = [(i, tags[i]) for i, value in enumerate(values) if isinstance(value, str)]
+    else:
+        tags = [f"{_group(event)}/{name}" for name in names]
+        numeric = [real and n not in _COORDINATES for real, n in zip(numeric, names, strict=True)]
+    scalars = ScalarSummary(list(compress(tags, numeric))) if any(numeric) else None
+
+    def pack(values: Sequence[Any]) -> list[bytes]:
+        summaries = [scalars.pack(tuple(compress(values, numeric)))] if scalars else []
+        if texts:
+            summaries += [text_summary(tag, values[index]) for index, tag in texts]
+        return summaries
+
+    return pack

@@ -1,0 +1,1 @@
+"""Readings from NVIDIA's driver."""

@@ -1,0 +1,172 @@
+"""Turns one device's readings into events. A reading that fails costs only its own fields."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from trainvitals.pipeline.events import Event, FindingEvent, GpuEvent
+from trainvitals.pipeline.faults import Faults
+from trainvitals.sources.gpu.nvml.driver import (
+    Device,
+    DriverError,
+    Fields,
+    Lost,
+    NoPermission,
+    NotFound,
+    Unsupported,
+)
+from trainvitals.sources.gpu.nvml.processes import JobProcesses
+
+T = TypeVar("T")
+
+_STEADY_S = 10.0  # between readings of what seldom changes
+# Listing processes takes the driver milliseconds, under a lock that the job's kernels need too.
+_PROCESSES_SOONEST_S = 5.0
+_PROCESSES_LATEST_S = 30.0
+_LONGEST_PAUSE_S = 60.0
+_NEVER = float("inf")
+
+
+class Energy:
+    """A running total, from the hardware's counter if it has one and else from power."""
+
+    def __init__(self) -> None:
+        self._source: str | None = None
+        self._total_j = 0.0
+        self._previous: tuple[float, float] | None = None  # a time and a reading
+
+    def add(self, now: float, counter_j: float | None, power_w: float | None) -> Fields:
+        if self._source is None and (counter_j, power_w) != (None, None):
+            self._source = "integrated" if counter_j is None else "counter"
+        reading = counter_j if self._source == "counter" else power_w
+        if reading is None:
+            return {}
+        if self._previous is not None:
+            then, earlier = self._previous
+            if self._source == "counter":
+                self._total_j += max(reading - earlier, 0)  # a driver reload resets the counter
+            else:
+                self._total_j += (reading + earlier) / 2 * (now - then)
+        self._previous = now, reading
+        return {"energy_j": round(self._total_j, 3), "energy_source": self._source}
+
+    def pause(self) -> None:
+        """Leaves out the time until the next reading, which another rank may count."""
+        self._previous = None
+
+
+class GpuMeter:
+    def __init__(self, device: Device, job: JobProcesses, faults: Faults, *, fan: bool) -> None:
+        self.device = device
+        self.energy = Energy()
+        self.unsupported: list[str] = []
+        self._job = job
+        self._faults = faults
+        self._identity: Fields = {
+            "uuid": device.uuid,
+            "name": device.name,
+            "parent_uuid": device.parent.uuid if device.parent else None,
+        }
+        self._every_poll: dict[str, Callable[[], Fields]] = {
+            "utilisation": device.utilization,
+            "memory use": device.memory,
+            "temperature": device.temperature,
+            "memory temperature": device.memory_temperature,
+            "power": device.power,
+            "clocks": device.clocks,
+            "throttle reasons": device.throttle_reasons,
+            **({"fan speed": device.fan} if fan else {}),
+        }
+        self._seldom: dict[str, Callable[[], Fields]] = {
+            "power limit": device.power_limit,
+            "maximum clock": device.max_clock,
+            "ECC errors": device.ecc_errors,
+        }
+        self._steady: Fields = {}
+        self._steady_at = -_NEVER
+        self._owners: Fields = {}
+        self._owners_at = -_NEVER
+        self._owners_memory: int | None = None
+        self._pauses: dict[str, tuple[float, float]] = {}  # by reading: until when, and how long
+        self._lost_until: float | None = None
+
+    def poll(self, index: int, now: float, *, with_energy: bool) -> list[Event]:
+        if self._lost_until is not None and now < self._lost_until:
+            return []
+        try:
+            fields = self._read_all(now, with_energy)
+        except Lost as error:
+            return self._lose(index, now, error)
+        if not fields:
+            return []
+        self._lost_until = None
+        return [GpuEvent(index=index, **self._identity, **fields)]
+
+    def _read_all(self, now: float, with_energy: bool) -> Fields:
+        fields = self._read_each(self._every_poll, now)
+        if with_energy:
+            counter_j = self._read("energy counter", self.device.energy_counter_j, now)
+            fields |= self.energy.add(now, counter_j, fields.get("power_w"))
+        if not fields:
+            return {}
+        if now - self._steady_at >= _STEADY_S:
+            self._steady, self._steady_at = self._read_each(self._seldom, now), now
+        return fields | self._steady | self._memory_by_owner(fields.get("memory_used_bytes"), now)
+
+    def _memory_by_owner(self, memory_used: int | None, now: float) -> Fields:
+        """The last split holds for as long as the GPU's memory use stays the same."""
+        changed = memory_used != self._owners_memory
+        if now - self._owners_at >= (_PROCESSES_SOONEST_S if changed else _PROCESSES_LATEST_S):
+            processes = self._read("memory by process", self.device.processes, now)
+            self._owners = {} if processes is None else self._job.split(processes, now)
+            self._owners_at, self._owners_memory = now, memory_used
+        elif changed:
+            return {}
+        return self._owners
+
+    def _read_each(self, readings: dict[str, Callable[[], Fields]], now: float) -> Fields:
+        fields: Fields = {}
+        for name, reading in readings.items():
+            if values := self._read(name, reading, now):
+                fields |= values
+        return fields
+
+    def _read(self, name: str, reading: Callable[[], T], now: float) -> T | None:
+        pause = self._pauses.get(name)
+        if pause is not None and now < pause[0]:
+            return None
+        try:
+            value = reading()
+        except Lost:
+            raise
+        except Unsupported:
+            self.unsupported.append(name)
+            self._pauses[name] = _NEVER, _NEVER
+            return None
+        except DriverError as error:
+            pause_s = min(pause[1] * 2, _LONGEST_PAUSE_S) if pause else 1.0
+            self._pauses[name] = now + pause_s, pause_s
+            # A refusal is how the machine is set up, not a fault.
+            refused = isinstance(error, NoPermission | NotFound)
+            tell = self._faults.notice if refused else self._faults.record
+            tell("nvml", f"cannot read a GPU's {name} ({error}); will try again", key=str(error))
+            return None
+        if pause is not None:
+            del self._pauses[name]
+        return value
+
+    def _lose(self, index: int, now: float, error: Lost) -> list[Event]:
+        known = self._lost_until is not None
+        self._lost_until = now + _LONGEST_PAUSE_S
+        if known:
+            return []
+        self.energy.pause()
+        message = f"GPU {index} has stopped answering ({error})"
+        self._faults.record("nvml", message)
+        finding = FindingEvent(
+            code="gpu_lost",
+            severity="critical",
+            message=message,
+            action="Look for Xid errors in the node's kernel log, and resume on another GPU.",
+            evidence={"index": index, "uuid": self.device.place, "error": str(error)},
+        )
+        return [finding]

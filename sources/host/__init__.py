@@ -1,0 +1,1 @@
+"""The job's CPUs, memory and disk reads."""

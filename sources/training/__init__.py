@@ -1,0 +1,1 @@
+"""What runs on the training thread: the Recorder and its clocks."""

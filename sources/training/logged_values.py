@@ -1,0 +1,153 @@
+"""The user's values as a `metrics` event: as they were at the call, and with no device sync."""
+
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from time import time
+from typing import Any
+
+from trainvitals.pipeline.encoding import encodable
+from trainvitals.pipeline.events import MetricsEvent, Scalar
+from trainvitals.pipeline.faults import describe
+from trainvitals.pipeline.plugins import Run
+from trainvitals.sources.training.gpu_queue import GpuQueue, capturing_graph
+
+_PLAIN = frozenset({float, int, bool})
+_MOST_NAMES_REMEMBERED = 20_000
+_LONGEST_TEXT = 100_000  # Python's csv module refuses much longer cells
+
+
+class _OnItsWay:
+    """A tensor whose copy to the host is queued on its device."""
+
+    def __init__(self, tensor: Any) -> None:
+        torch = sys.modules["torch"]
+        if capturing_graph():
+            raise ValueError("it has no value while a CUDA graph is being captured")
+        self.copy = tensor.detach().to("cpu", non_blocking=True)
+        if tensor.device.type == "cuda":
+            self.marker = torch.cuda.Event()
+            self.marker.record(torch.cuda.current_stream(tensor.device))
+        else:
+            self.marker = torch.Event(tensor.device)
+            self.marker.record()
+
+
+def _scalar(value: Any) -> Scalar | _OnItsWay:
+    if hasattr(value, "placements"):  # reading a DTensor that is not replicated is a collective
+        if not all(placement.is_replicate() for placement in value.placements):
+            raise ValueError("it is a DTensor that is not replicated; reduce it first")
+        value = value.to_local()
+    if hasattr(value, "detach") and hasattr(value, "numel"):
+        if value.numel() != 1:
+            raise ValueError(f"it has {value.numel()} elements, not one")
+        if value.device.type not in ("cpu", "meta"):
+            return _OnItsWay(value)
+        value = value.detach().item()
+    elif hasattr(value, "item") and hasattr(value, "size"):
+        if value.size != 1:
+            raise ValueError(f"it has {value.size} elements, not one")
+        value = value.item()
+    if isinstance(value, str):
+        if len(value) > _LONGEST_TEXT:
+            raise ValueError(f"it is longer than {_LONGEST_TEXT:,} characters")
+        return _clean(value)
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Number) and not isinstance(value, complex):
+        return float(value)  # type: ignore[arg-type]
+    raise ValueError(f"a {type(value).__name__} is not a number, a one-element tensor or text")
+
+
+def _clean(text: str) -> str:
+    return encodable(text).replace("\0", "\\0")
+
+
+class MetricsLog:
+    def __init__(self, run: Run, publish: Callable[[MetricsEvent, bool], None]) -> None:
+        self.queue = GpuQueue()
+        self._rank, self._attempt = run.rank, run.attempt
+        self._faults = run._shared.faults
+        self._publish = publish
+        self._good_names: set[str] = set()
+
+    def log(self, values: Mapping[str, Any], step: Any, block: bool = True) -> None:
+        """`step` may be a tensor too. A value that cannot be logged is warned of and left out."""
+        row = {**values}
+        if (
+            _PLAIN.issuperset(map(type, row.values()))
+            and self._good_names.issuperset(row)
+            and (type(step) is int or step is None)
+            and not self.queue.waiting
+        ):
+            event = MetricsEvent(
+                time=time(), rank=self._rank, attempt=self._attempt, step=step, values=row
+            )
+            self._publish(event, block)
+            return
+        # The step travels with the values, under a key that no name can equal.
+        snapshot: dict[str | None, Any] = {}
+        for key, value in row.items():
+            if value is not None and (name := self._name(key)):
+                self._read(snapshot, name, value, _scalar)
+        if step is not None:
+            self._read(snapshot, None, step, _scalar)
+        finish = partial(self._finish, time(), snapshot, block)
+        markers = [value.marker for value in snapshot.values() if isinstance(value, _OnItsWay)]
+        if markers or self.queue.waiting:
+            self.queue.add(_AllOf(markers) if markers else None, finish)
+        else:
+            finish(True)
+
+    def _name(self, key: Any) -> str:
+        name = _clean(key if isinstance(key, str) else str(key))
+        if not name or len(name) > _LONGEST_TEXT:
+            self._faults.record("log", "cannot log a value whose name is empty or enormous")
+            return ""
+        if type(key) is str and name == key and len(self._good_names) < _MOST_NAMES_REMEMBERED:
+            self._good_names.add(name)
+        return name
+
+    def _read(
+        self, into: dict[str | None, Any], name: str | None, value: Any, read: Callable[[Any], Any]
+    ) -> None:
+        try:
+            into[name] = value if type(value) in _PLAIN else read(value)
+        except Exception as error:
+            into.pop(name, None)
+            reason = str(error) if type(error) is ValueError else describe(error)
+            label = "the step" if name is None else f'"{name[:100]}"'
+            self._faults.record("log", f"cannot log {label}: {reason}", key=label)
+
+    def _finish(self, at: float, snapshot: dict[Any, Any], block: bool, passed: bool) -> None:
+        def arrived(value: _OnItsWay) -> Any:
+            if not passed:
+                raise ValueError("its device never delivered it")
+            return _scalar(value.copy)
+
+        for name, value in list(snapshot.items()):
+            if isinstance(value, _OnItsWay):
+                self._read(snapshot, name, value, arrived)
+        step = snapshot.pop(None, None)
+        if step is not None:
+            try:
+                step = int(step) if isinstance(step, float) else operator.index(step)
+            except (TypeError, ValueError, OverflowError):
+                self._faults.record("log", f"the step {step!r} is not a whole number", key="step")
+                step = None
+        event = MetricsEvent(
+            time=at, rank=self._rank, attempt=self._attempt, step=step, values=snapshot
+        )
+        self._publish(event, block)
+
+
+class _AllOf:
+    def __init__(self, markers: list[Any]) -> None:
+        self._markers = markers
+
+    def query(self) -> bool:
+        return all(marker.query() for marker in self._markers)

@@ -1,0 +1,141 @@
+import multiprocessing
+import os
+from pathlib import Path
+
+import lightning as L
+import pandas as pd
+import pytest
+import pytorch_lightning as pl
+from lightning.fabric.loggers import CSVLogger as FabricCsvLogger
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from tests.integrations.lightning.test_monitor import OldToy
+from tests.processes import wait_until
+from tests.readers import events, filled, is_rectangular, scalars
+from tests.toys import Toy, TwoOptimizers, loader, trainer
+from trainvitals import Agent, ConfigError, VitalsLogger
+
+TABLE = "logs/lightning_logs/version_0/metrics.csv"
+
+
+class WithHyperparameters(Toy):
+    def __init__(self, width=3, name="ü: x"):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def on_train_epoch_end(self):
+        self.log_dict({f"late/{self.current_epoch}": 1.0, "step": 100.0 + self.current_epoch})
+
+
+def listing(folder):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))
+
+
+def assert_same_tables(ours, theirs):
+    tables = [pd.read_csv(Path(logger.log_dir, "metrics.csv")) for logger in (ours, theirs)]
+    pd.testing.assert_frame_equal(*tables, check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("package", "module", "arguments"),
+    [
+        (L, WithHyperparameters, {}),
+        (L, TwoOptimizers, {"name": None, "version": "named", "prefix": "a"}),
+        (pl, OldToy, {"name": "x", "version": 3, "flush_logs_every_n_steps": 2}),
+    ],
+)
+def test_the_same_fit_gives_the_same_files_as_csvlogger(package, module, arguments):
+    csv_logger = CSVLogger if package is L else pl.loggers.CSVLogger
+    ours, theirs = VitalsLogger("ours", **arguments), csv_logger("theirs", **arguments)
+    for logger in (ours, theirs):
+        L.seed_everything(0, verbose=False)
+        options = {"max_epochs": 2, "log_every_n_steps": 2, "enable_checkpointing": True}
+        runner, model = trainer(package=package, logger=logger, **options), module()
+        runner.fit(model, loader(5), loader(2))
+        runner.test(model, loader(1), verbose=False)
+        assert runner.log_dir == logger.log_dir
+    assert_same_tables(ours, theirs)
+    assert listing("ours") == listing("theirs")
+    saved = [[p.read_text() for p in Path(top).rglob("hparams.yaml")] for top in ("ours", "theirs")]
+    assert saved[0] == saved[1]
+    assert saved[0] or module is not WithHyperparameters
+    for name in ("name", "version", "save_dir", "root_dir", "log_dir"):
+        assert str(getattr(ours, name)) == str(getattr(theirs, name)).replace("theirs", "ours")
+
+
+def test_fabric_gets_the_same_table():
+    ours, theirs = VitalsLogger(root_dir="ours"), FabricCsvLogger(root_dir="theirs")
+    fabric = L.Fabric(accelerator="cpu", loggers=[ours, theirs])
+    fabric.log("loss", 0.5)
+    fabric.log_dict({"loss": 0.25, "count": 3})
+    fabric.log("loss", 0.125, step=9)
+    for logger in fabric.loggers:
+        logger.finalize("success")
+    assert_same_tables(ours, theirs)
+    assert (ours.root_dir, ours.log_dir) == ("ours", "ours/lightning_logs/version_0")
+
+
+def test_it_continues_a_table_that_csvlogger_wrote():
+    for make, name in ((CSVLogger, "old"), (VitalsLogger, "new")):
+        logger = make("logs", version=0)
+        logger.log_metrics({name: 1.5}, step=len(name))
+        logger.finalize("success")
+    assert filled(TABLE) == [{"old": "1.5", "step": "3"}, {"new": "1.5", "step": "3"}]
+    assert is_rectangular(TABLE)
+
+
+def test_rows_arrive_with_no_save_and_logging_works_after_finalize():
+    logger = VitalsLogger("logs")
+    logger.log_metrics({"a": 1}, 0)
+    wait_until(lambda: os.path.exists(TABLE) and filled(TABLE))
+    logger.finalize("finished")
+    logger.log_metrics({"b": 2, "bad": object()}, 1)
+    logger.finalize("success")
+    assert Path(TABLE).read_text() == "a,b,step\n1,,0\n,2,1\n"
+
+
+def pick_version(barrier):
+    logger = VitalsLogger("logs")
+    barrier.wait()
+    logger.log_metrics({"pid": os.getpid()}, 0)
+
+
+def test_eight_processes_at_once_get_eight_versions():
+    fork = multiprocessing.get_context("fork")
+    barrier = fork.Barrier(8)
+    processes = [fork.Process(target=pick_version, args=(barrier,)) for _ in range(8)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    tables = [filled(TABLE.replace("_0", f"_{version}")) for version in range(8)]
+    assert sorted(int(row["pid"]) for [row] in tables) == sorted(p.pid for p in processes)
+
+
+def test_other_ranks_read_the_folder_and_write_nothing(monkeypatch):
+    claimed = VitalsLogger("logs").log_dir
+    monkeypatch.setattr(rank_zero_only, "rank", 1)
+    logger = VitalsLogger("logs")
+    logger.log_metrics({"a": 1})
+    logger.log_hyperparams({"a": 1})
+    logger.experiment.anything()
+    assert logger.log_dir == claimed
+    assert listing("logs") == ["lightning_logs", "lightning_logs/version_0"]
+
+
+def test_config_sends_the_same_rows_to_further_sinks():
+    logger = VitalsLogger("logs", config="default")
+    logger.log_metrics({"a": 1.5}, 4)
+    logger.finalize("success")
+    assert filled(TABLE) == [{"a": "1.5", "step": "4"}]
+    assert events(logger.log_dir, "metrics", step=4, values={"a": 1.5})
+    assert scalars(logger.log_dir)["a"] == [(4, 1.5)]
+
+
+def test_a_remote_or_busy_folder_is_refused_at_start_up():
+    with pytest.raises(ConfigError, match="s3:// folders are not supported"):
+        VitalsLogger("s3://bucket/logs")
+    assert os.listdir() == []
+    with Agent(dir=os.path.dirname(TABLE)), pytest.raises(ConfigError, match="being written"):
+        trainer(logger=VitalsLogger("logs", version=0)).fit(Toy(), loader())

@@ -1,0 +1,1 @@
+"""One folder for each framework. They use only trainvitals' public names."""

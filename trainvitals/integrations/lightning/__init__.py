@@ -1,0 +1,1 @@
+"""PyTorch Lightning, under either of its package names."""

@@ -1,0 +1,1 @@
+"""A replacement for Lightning's CSVLogger."""

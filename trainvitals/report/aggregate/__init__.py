@@ -1,0 +1,1 @@
+"""Adds events up, in bounded memory."""

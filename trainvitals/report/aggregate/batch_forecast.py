@@ -1,0 +1,204 @@
+"""The largest batch that should fit on one rank's GPU, from the events of an ordinary run."""
+
+import math
+
+import msgspec
+
+from trainvitals.pipeline.events import AllocatorEvent, Event, GpuEvent, ModelEvent
+from trainvitals.report.aggregate.batch_memory import Batch, BatchMemory, Demand
+
+_MARGIN = 0.05  # of the room for batches, left for fragmentation
+_ASSUMED_CONTEXT_BYTES = 1_000_000_000
+_MOST_BATCHES = 256
+
+_LIMITS = {
+    "optimizer": "The limit is a peak that barely grows with the batch, as in the optimizer step.",
+    "validation": "Validation sets the limit; a smaller validation batch would leave more room.",
+    "elsewhere": "The highest peak fell outside the batches that were read; it is taken to grow "
+    "with the batch.",
+}
+
+
+class BatchForecast(msgspec.Struct, frozen=True, kw_only=True):
+    """A batch of n samples needs `fixed_bytes + n * per_sample_bytes` of `capacity_bytes`."""
+
+    batch_size: int  # the largest that this rank trained on
+    max_batch_size: int
+    fixed_bytes: int  # weights, gradients, optimizer state, CUDA's context, other processes
+    per_sample_bytes: int
+    capacity_bytes: int
+    limited_by: str  # training, optimizer, validation or elsewhere
+    assumptions: list[str]
+
+
+class _Device:
+    """What NVML and the allocator say of one GPU."""
+
+    def __init__(self) -> None:
+        self.total: int | None = None
+        self.limit: int | None = None
+        self.peak = 0
+        self.errors = 0
+        self._reserved: int | None = None
+        self._outside: int | None = None
+        self._taken: int | None = None  # the most in use since the allocator was last read
+
+    def add_poll(self, event: GpuEvent) -> None:
+        if not event.memory_total_bytes:
+            return
+        self.total = event.memory_total_bytes
+        free = event.memory_free_bytes  # unlike `used`, it allows for the driver's own reserve
+        taken = event.memory_used_bytes if free is None else self.total - free
+        if taken is not None:
+            self._taken = max(self._taken or 0, taken)
+
+    def add_reading(self, event: AllocatorEvent) -> None:
+        self.limit = event.limit_bytes or self.limit
+        self.peak = max(self.peak, event.peak_allocated_bytes or 0)
+        self.errors = max(self.errors, event.out_of_memory_errors or 0)
+        if event.reserved_bytes is not None:
+            # The two are read at different times; a poll is set against its higher neighbour.
+            started = self._reserved is not None
+            self._reserved = max(self._reserved or 0, event.reserved_bytes)
+            if started:  # an earlier poll may precede CUDA's context
+                self._outside = self.outside
+            self._reserved, self._taken = event.reserved_bytes, None
+
+    @property
+    def outside(self) -> int | None:
+        """The most memory that was in use outside this process's allocator."""
+        if self._taken is None or self._reserved is None or self._taken <= self._reserved:
+            return self._outside
+        return max(self._outside or 0, self._taken - self._reserved)
+
+
+class _Attempt:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.model: ModelEvent | None = None
+        self.devices: dict[int, _Device] = {}
+        self.batches: list[Batch] = []
+        self.index: int | None = None  # of the GPU that it trains on, once a batch has ended
+        self.earlier_errors = 0  # such as those of a search for the batch size
+        self._open: Batch | None = None
+
+    def device(self, index: int) -> _Device:
+        return self.devices.setdefault(index, _Device())
+
+    def add_reading(self, event: AllocatorEvent) -> None:
+        self.device(event.index).add_reading(event)
+        allocated, peak = event.allocated_bytes, event.peak_allocated_bytes
+        if event.phase is None or allocated is None or peak is None:
+            return
+        if event.phase == "start":
+            self._open = None
+            if event.stage and event.samples and event.samples > 0:
+                self._open = Batch(event.stage, event.samples, max(0, event.elements or 0) or None)
+        batch = self._open
+        if batch is None or event.stage != batch.stage:
+            return
+        batch.add(event, event.phase, allocated, peak)
+        if event.phase == "end":
+            self._open = None
+            self._keep(batch)
+            if batch.stage == "train" and self.index is None:
+                self.index, self.earlier_errors = event.index, event.out_of_memory_errors or 0
+
+    def _keep(self, batch: Batch) -> None:
+        self.batches.append(batch)
+        if len(self.batches) > _MOST_BATCHES:
+            # Later batches were read for being larger, so the oldest but the first says least.
+            training = [i for i, kept in enumerate(self.batches) if kept.stage == "train"]
+            others = [i for i, kept in enumerate(self.batches) if kept.stage != "train"]
+            del self.batches[max(training, others, key=len)[1]]
+
+
+class BatchForecaster:
+    """Takes one rank's `allocator`, `gpu` and `model` events in order, in constant memory."""
+
+    def __init__(self) -> None:
+        self._attempt = _Attempt(0)
+        self._earlier: _Attempt | None = None
+
+    def add(self, event: Event) -> None:
+        if event.attempt != self._attempt.number:  # a new process, with a new peak
+            if self._attempt.index is not None:
+                self._earlier = self._attempt
+            self._attempt = _Attempt(event.attempt)
+        if isinstance(event, GpuEvent):
+            self._attempt.device(event.index).add_poll(event)
+        elif isinstance(event, AllocatorEvent):
+            self._attempt.add_reading(event)
+        elif isinstance(event, ModelEvent):
+            known = self._attempt.model
+            if known is None or known.local_gradient_bytes is None:
+                self._attempt.model = event
+
+    def result(self) -> BatchForecast | None:
+        """For the last attempt that trained; None without a whole batch read on a GPU."""
+        attempt = self._attempt if self._attempt.index is not None else self._earlier
+        if attempt is None or attempt.index is None:
+            return None
+        device = attempt.device(attempt.index)
+        capacity = device.total or device.limit
+        memory = BatchMemory(attempt.batches, attempt.model, device.peak)
+        if capacity is None or memory.demands[0].per_sample <= 0:
+            return None
+
+        outside = _ASSUMED_CONTEXT_BYTES if device.outside is None else device.outside
+        capped = device.limit is not None and device.limit < capacity - outside
+        if device.limit is not None and capped:
+            capacity, outside = device.limit, 0
+
+        def largest(demand: Demand) -> float:
+            return (1 - _MARGIN) * (capacity - outside - demand.fixed) / demand.per_sample
+
+        limit = min((demand for demand in memory.demands if demand.per_sample > 0), key=largest)
+        forecast = max(memory.batch_size, math.floor(largest(limit)))  # what has run, fits
+        assumptions = _assumptions(memory, limit)
+        if capped:
+            assumptions.append("This process is limited to a fraction of the GPU's memory.")
+        elif device.outside is None:
+            assumptions.append(
+                "With no NVML reading of this GPU, 1 GB is allowed for CUDA's context and "
+                "nothing for other processes."
+            )
+        else:
+            assumptions.append(
+                f"CUDA's context and other processes stay at {outside / 1e9:.1f} GB, the most seen."
+            )
+        if device.errors > attempt.earlier_errors:
+            forecast = memory.batch_size
+            assumptions.append("The GPU ran out of memory in this run, so even this may not fit.")
+        return BatchForecast(
+            batch_size=memory.batch_size,
+            max_batch_size=forecast,
+            fixed_bytes=limit.fixed + outside,
+            per_sample_bytes=math.ceil(limit.per_sample),
+            capacity_bytes=capacity,
+            limited_by=limit.point,
+            assumptions=assumptions,
+        )
+
+
+def _assumptions(memory: BatchMemory, limit: Demand) -> list[str]:
+    sentences = [
+        f"Memory grows in proportion to the batch, and {_MARGIN:.0%} of the room is left for "
+        "fragmentation."
+    ]
+    if memory.varied:
+        sentences.append("Batches vary; every sample is taken to be as long as the longest seen.")
+    if memory.estimated:
+        sentences.append("The backward pass's own peak is estimated from what forward kept.")
+    if memory.bounded:
+        sentences.append("A higher peak hid the backward pass's own, so a larger batch may fit.")
+    elif memory.gradients_blur and limit.point == "training":
+        sentences.append(
+            "Gradients are hard to tell from activations at this batch size, so a larger batch "
+            "may fit; a run at the forecast size usually gives a closer figure."
+        )
+    if any(demand.point == "validation" for demand in memory.demands):
+        sentences.append("The validation batch grows in step with the training batch.")
+    if limit.point in _LIMITS:
+        sentences.append(_LIMITS[limit.point])
+    return sentences

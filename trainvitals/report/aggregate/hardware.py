@@ -1,0 +1,285 @@
+"""Counts each GPU and each host once, however many processes watched it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from trainvitals.report.aggregate.history import History, ProcessAttempt
+from trainvitals.report.aggregate.readings import GpuReadings, highest, summed
+from trainvitals.report.aggregate.series import Climb, steady_climb
+from trainvitals.report.results import GpuUse, HostUse, MemoryTrend
+
+Watch = tuple[ProcessAttempt, GpuReadings]
+
+_FULL_FRAC = 1.05  # polls of CPU time are a little rough
+
+
+def whole(value: float | None) -> int | None:
+    return None if value is None else round(value)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where a pool of memory stood at the last reading."""
+
+    last_bytes: float
+    limit_bytes: int | None
+    climb: Climb | None
+
+    @property
+    def full_frac(self) -> float:
+        return self.last_bytes / self.limit_bytes if self.limit_bytes else 0.0
+
+    def trend(self) -> MemoryTrend:
+        return MemoryTrend(
+            last_bytes=round(self.last_bytes),
+            limit_bytes=self.limit_bytes,
+            growth_bytes_per_s=self.climb.per_s if self.climb else None,
+        )
+
+
+def gpu_memory(stay: ProcessAttempt, readings: GpuReadings) -> Memory | None:
+    if readings.memory_bytes.last is None:
+        return None
+    climb = steady_climb(readings.own_bytes, stay.steps.warm_since or stay.began)
+    return Memory(readings.memory_bytes.last, readings.total_bytes, climb)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One GPU, through watches that do not overlap in time, oldest first."""
+
+    watches: list[Watch]
+
+    @property
+    def readings(self) -> list[GpuReadings]:
+        return [readings for _, readings in self.watches]
+
+    @property
+    def host(self) -> str | None:
+        return self.watches[-1][0].host
+
+    @property
+    def index(self) -> int:
+        return self.readings[-1].last.index
+
+    @property
+    def span_s(self) -> float:
+        return sum(readings.span_s for readings in self.readings)
+
+    @property
+    def polls(self) -> int:
+        return sum(readings.polls for readings in self.readings)
+
+    @property
+    def idle_frac(self) -> float:
+        measured = sum(readings.util_pct.count for readings in self.readings)
+        return sum(readings.idle_polls for readings in self.readings) / (measured or 1)
+
+    @property
+    def someone_elses(self) -> bool:
+        """Visible to the job, as on a shared workstation, but only ever used by others."""
+        shared = any(readings.shared_polls for readings in self.readings)
+        return shared and highest(readings.peak_job_bytes for readings in self.readings) == 0
+
+    def use(self) -> GpuUse:
+        last = self.readings[-1]
+        utils = [bucket for readings in self.readings for bucket in readings.util_pct.buckets]
+        powers = [bucket for readings in self.readings for bucket in readings.power_w.buckets]
+        util_pct, power_w = (
+            sum(b.total for b in buckets) / sum(b.count for b in buckets) if buckets else None
+            for buckets in (utils, powers)
+        )
+        return GpuUse(
+            host=self.host,
+            index=self.index,
+            uuid=last.last.uuid,
+            name=last.first.name or last.last.name,
+            util_pct=util_pct,
+            peak_memory_bytes=whole(highest(r.own_bytes.peak for r in self.readings)),
+            memory_total_bytes=last.total_bytes,
+            power_w=power_w,
+            peak_temperature_c=highest(r.peak_temperature_c for r in self.readings),
+        )
+
+
+@dataclass(frozen=True)
+class Node:
+    """Processes that ran together on one host, and whose readings add up."""
+
+    stays: list[ProcessAttempt]
+
+    @property
+    def host(self) -> str | None:
+        return self.stays[0].host
+
+    @property
+    def local_ranks(self) -> int:
+        start = self.stays[0].start
+        return max(len(self.stays), (start and start.local_world_size) or 1)
+
+    @property
+    def cpus_used(self) -> float | None:
+        """While training, where there was any."""
+        return summed(s.host_readings.cpus_used.mean(s.training_window) for s in self.stays)
+
+    @property
+    def cpus_allowed(self) -> float | None:
+        allowed = [cpus for stay in self.stays if (cpus := stay.host_readings.cpus_allowed)]
+        if not allowed:
+            return None
+        if len(set(allowed)) > 1 or (self.cpus_used or 0) > allowed[0] * _FULL_FRAC:
+            return sum(allowed)
+        return allowed[0] * self.local_ranks if self._one_slurm_task_each() else allowed[0]
+
+    def _one_slurm_task_each(self) -> bool:
+        record = self.stays[0].record
+        if record is None or record.parent is not None or int(self._slurm("tasks")) < 2:
+            return False
+        return self._slurm("cpus_per_task") == self.stays[0].host_readings.cpus_allowed
+
+    def _slurm(self, name: str) -> int:
+        record = self.stays[0].record
+        text = record.slurm.get(name, "") if record else ""
+        return int(text) if text.isdecimal() and len(text) < 10 else 0
+
+    @property
+    def peak_memory_bytes(self) -> float | None:
+        return summed(stay.host_readings.memory_bytes.peak for stay in self.stays)
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return highest(stay.host_readings.limit_bytes for stay in self.stays)
+
+    def memory(self) -> Memory | None:
+        used = summed(stay.host_readings.memory_bytes.last for stay in self.stays)
+        if used is None:
+            return None
+        charged = highest(stay.host_readings.charged_bytes for stay in self.stays)
+        climbs = [
+            climb
+            for stay in self.stays
+            if (climb := steady_climb(stay.host_readings.memory_bytes, stay.steps.warm_since or 0))
+        ]
+        together = None
+        if climbs:
+            together = Climb(sum(c.per_s for c in climbs), max(c.span_s for c in climbs))
+        return Memory(max(used, charged or 0), self.memory_limit_bytes, together)
+
+
+class Hardware:
+    def __init__(self, history: History) -> None:
+        self.nodes = nodes_of(history.main)
+        self.launcher_nodes = nodes_of(_last_launches(history))
+        self._training_windows = {node.host: node.stays[0].training_window for node in self.nodes}
+        self._every_node = [node for ranks in history.attempts for node in nodes_of(ranks)]
+        self._every_node += [Node([stay]) for stay in history.launches] + self.launcher_nodes
+        by_device = defaultdict(list)
+        for stay in history.stays:
+            for device, readings in stay.gpus.items():
+                key = device if isinstance(device, str) else (stay.host, device)
+                by_device[key].append((stay, readings))
+        gpus = {key: Gpu(_without_overlaps(watches)) for key, watches in by_device.items()}
+        self.gpus = [gpu for gpu in gpus.values() if not gpu.someone_elses]
+        self.gpus.sort(key=lambda gpu: (gpu.host or "", gpu.index))
+        boards: defaultdict[object, list[Watch]] = defaultdict(
+            list
+        )  # MIG instances share their board's power
+        for key, gpu in gpus.items():
+            if not gpu.someone_elses:
+                metered = [watch for watch in gpu.watches if watch[1].energy_j is not None]
+                boards[gpu.readings[0].first.parent_uuid or key] += metered
+        counted = [r for watches in boards.values() for _, r in _without_overlaps(watches)]
+        self.energy_j = summed(readings.energy_j for readings in counted)
+        self.energy_metered = all(r.last.energy_source == "counter" for r in counted)
+        self.gpu_hours = sum(gpu.span_s for gpu in self.gpus) / 3600 if self.gpus else None
+
+    @property
+    def watched_nodes(self) -> list[Node]:
+        """The ranks' own readings leave start-up out; the launcher's stand in for them."""
+        own = {node.host: node for node in self.nodes}
+        for node in self.launcher_nodes:
+            if node.host not in own or own[node.host].peak_memory_bytes is None:
+                own[node.host] = node
+        return list(own.values())
+
+    @property
+    def current_gpus(self) -> list[Gpu]:
+        """Those of the last training. A requeue on other nodes used others before."""
+        spans: defaultdict[str | None, list[tuple[float, float]]] = defaultdict(list)
+        for node in self.nodes + self.launcher_nodes:
+            spans[node.host] += [(stay.began, stay.latest) for stay in node.stays]
+        return [
+            gpu
+            for gpu in self.gpus
+            if any(
+                readings.first.time <= end and readings.last.time >= start
+                for readings in gpu.readings
+                for start, end in spans[gpu.host]
+            )
+        ]
+
+    def hosts(self) -> list[HostUse]:
+        peaks = defaultdict(list)
+        for node in self._every_node:
+            peaks[node.host].append(node.peak_memory_bytes)
+        return [
+            HostUse(
+                host=node.host,
+                cpus_allowed=node.cpus_allowed,
+                cpus_used=node.cpus_used,
+                peak_memory_bytes=whole(highest(peaks[node.host])),
+                memory_limit_bytes=node.memory_limit_bytes,
+            )
+            for node in self.watched_nodes
+        ]
+
+    @property
+    def peak_host_memory_bytes(self) -> float | None:
+        return highest(node.peak_memory_bytes for node in self._every_node)
+
+    def training_util_pct(self, gpu: Gpu) -> float | None:
+        """While its host last trained or, with no steps, during its longest watch."""
+        window = self._training_windows.get(gpu.host)
+        watches = [
+            r
+            for r in gpu.readings
+            if window and r.first.time <= window[1] and window[0] <= r.last.time
+        ]
+        return max(watches or gpu.readings, key=lambda r: r.span_s).util_pct.mean(window)
+
+
+def nodes_of(stays: Iterable[ProcessAttempt]) -> list[Node]:
+    by_host = defaultdict(list)
+    for stay in stays:
+        by_host[stay.host].append(stay)
+    return [Node(together) for together in by_host.values()]
+
+
+def _last_launches(history: History) -> list[ProcessAttempt]:
+    """The launchers that saw the last training or, with no ranks, the last ones to run."""
+    reference = history.main or sorted(history.launches, key=lambda stay: stay.began)[-1:]
+    return launches_around(history, reference)
+
+
+def launches_around(history: History, stays: Sequence[ProcessAttempt]) -> list[ProcessAttempt]:
+    """Each launcher's last stay that overlaps these, by its own host's clock where possible."""
+    if not stays:
+        return []
+    on_host = {stay.host: stay for stay in stays}
+    latest = {}
+    for launch in history.launches:
+        other = on_host.get(launch.host, stays[0])
+        if launch.began <= other.latest and (launch.latest >= other.began or launch.folder.live):
+            latest[id(launch.folder)] = launch
+    return list(latest.values())
+
+
+def _without_overlaps(watches: Sequence[Watch]) -> list[Watch]:
+    """Of watches that cover the same time, keeps the longest."""
+    kept: list[Watch] = []
+    for watch in sorted(watches, key=lambda watch: -watch[1].span_s):
+        middle = (watch[1].first.time + watch[1].last.time) / 2
+        if not any(other.first.time <= middle <= other.last.time for _, other in kept):
+            kept.append(watch)
+    return sorted(kept, key=lambda watch: watch[1].first.time)

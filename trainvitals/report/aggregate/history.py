@@ -1,0 +1,208 @@
+"""What the streaming pass keeps of a run: each folder's attempts, in bounded memory."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trainvitals.pipeline.events import (
+    Event,
+    FindingEvent,
+    GpuEvent,
+    HealthEvent,
+    LoaderEvent,
+    ModelEvent,
+    RunEvent,
+    kind_of,
+)
+from trainvitals.pipeline.rundir.layout import Attempt, RunRecord
+from trainvitals.report.aggregate.batch_forecast import BatchForecast, BatchForecaster
+from trainvitals.report.aggregate.readings import GpuReadings, HostReadings, MetricReadings
+from trainvitals.report.aggregate.step_ledger import StepLedger
+
+_MOST_FINDING_CODES = 50
+
+
+class ProcessAttempt:
+    """One attempt of one process: a rank, or `trainvitals run`."""
+
+    def __init__(self, folder: "Folder", first: Event) -> None:
+        self.folder = folder
+        self.attempt = first.attempt
+        self.began = self.latest = first.time
+        self.start: RunEvent | None = None
+        self.end: RunEvent | None = None
+        self.steps = StepLedger(folder.resolution)
+        self.gpus: dict[str | int, GpuReadings] = {}
+        self.host_readings = HostReadings(folder.resolution)
+        self.metrics = MetricReadings(folder.resolution if folder.chart_metrics else None)
+        self.forecaster = BatchForecaster()
+        self.loader: LoaderEvent | None = None
+        self.model: ModelEvent | None = None
+        self.dropped: dict[str, int] = {}
+        self.findings: dict[str, FindingEvent] = {}
+
+    def extend(self, events: Sequence[Event]) -> None:
+        by_type: defaultdict[type[Event], list[Any]] = defaultdict(list)
+        for event in events:
+            by_type[type(event)].append(event)
+        forecast_from = set()
+        for event_type, own in by_type.items():
+            self.latest = max(self.latest, own[-1].time)
+            kind = kind_of(event_type)
+            if kind in ("gpu", "allocator", "model"):
+                forecast_from.add(event_type)
+            if kind == "step":
+                self.steps.extend(own)
+            elif kind == "gpu":
+                self._add_gpu_polls(own)
+            elif kind == "host":
+                self.host_readings.extend(own)
+            elif kind == "metrics":
+                self.metrics.extend(own)
+            elif kind in ("run", "loader", "model", "health", "finding"):
+                for event in own:
+                    self._add_fact(event)
+        if forecast_from:
+            for event in [event for event in events if type(event) in forecast_from]:
+                self.forecaster.add(event)  # in their order, which tells it what went together
+
+    def _add_gpu_polls(self, polls: Sequence[GpuEvent]) -> None:
+        by_device = defaultdict(list)
+        for poll in polls:
+            by_device[poll.uuid or poll.index].append(poll)
+        for device, own in by_device.items():
+            if device not in self.gpus:
+                self.gpus[device] = GpuReadings(own[0], self.folder.resolution)
+            self.gpus[device].extend(own)
+
+    def _add_fact(self, event: Event) -> None:
+        match event:
+            case RunEvent(phase="start"):
+                self.start = event
+                self.began = min(self.began, event.time)
+            case RunEvent():
+                self.end = event
+            case LoaderEvent(stage="train"):
+                self.loader = event
+            case ModelEvent():
+                known = {k: v for k, v in msgspec.structs.asdict(event).items() if v is not None}
+                earlier = self.model if self.model and self.model.name == event.name else event
+                self.model = msgspec.structs.replace(earlier, **known)
+            case HealthEvent(sink=str(sink)):
+                self.dropped[sink] = event.dropped or 0
+            case FindingEvent():
+                if event.code in self.findings or len(self.findings) < _MOST_FINDING_CODES:
+                    self.findings[event.code] = event
+
+    @property
+    def rank(self) -> int:
+        return self.folder.rank
+
+    @property
+    def record(self) -> Attempt | None:
+        attempts = self.folder.record.attempts if self.folder.record else []
+        return next((known for known in attempts if known.attempt == self.attempt), None)
+
+    @property
+    def host(self) -> str | None:
+        if self.start and self.start.host:
+            return self.start.host
+        return record.host if (record := self.record) else None
+
+    @property
+    def wall_s(self) -> float:
+        return self.latest - self.began
+
+    @property
+    def trained(self) -> bool:
+        return self.steps.warm_up_batches > 0
+
+    @property
+    def training_window(self) -> tuple[float, float] | None:
+        if self.steps.warm_since is None or not self.steps.recent:
+            return None
+        return self.steps.warm_since, self.steps.recent[-1].time
+
+    @property
+    def last_step(self) -> int | None:
+        if self.steps.last is not None:
+            return self.steps.last.step
+        return self.metrics.last_step
+
+    @property
+    def status(self) -> str:
+        if self.end is not None:
+            return self.end.status or "completed"
+        if self.folder.live and self.attempt == max(self.folder.stays):
+            return "running"
+        # A full disk can lose the end event, while run.json still tells.
+        noted = record.status if (record := self.record) else None
+        return noted if noted in ("completed", "failed") else "killed"
+
+
+@dataclass
+class Folder:
+    """One writer's folder. A launcher's has rank 0."""
+
+    rank: int = 0
+    launcher: bool = False
+    resolution: int = 64
+    chart_metrics: bool = False
+    live: bool = False
+    record: RunRecord | None = None
+    stays: dict[int, ProcessAttempt] = field(default_factory=dict)
+
+    def extend(self, events: Sequence[Event]) -> None:
+        for attempt, group in groupby(events, attrgetter("attempt")):
+            own = list(group)
+            if attempt not in self.stays:
+                self.stays[attempt] = ProcessAttempt(self, own[0])
+            self.stays[attempt].extend(own)
+
+
+class History:
+    """A run's stays, arranged for the questions that a report asks."""
+
+    def __init__(self, root: Path, folders: Sequence[Folder], problems: Sequence[str] = ()) -> None:
+        self.root = root
+        self.folders = folders
+        self.problems = list(problems)
+        self.stays = [stay for folder in folders for stay in folder.stays.values()]
+        self.launches = [stay for stay in self.stays if stay.folder.launcher]
+        by_attempt = defaultdict(list)
+        for stay in sorted(self.stays, key=attrgetter("attempt", "rank")):
+            if not stay.folder.launcher:
+                by_attempt[stay.attempt].append(stay)
+        self.attempts: list[list[ProcessAttempt]] = list(by_attempt.values())
+        trained = [ranks for ranks in self.attempts if any(stay.trained for stay in ranks)]
+        self.last = self.attempts[-1] if self.attempts else []
+        # A call to test() after fit() is an attempt too, but the report is about the training.
+        self.main = trained[-1] if trained else self.last
+        # A rerun with other settings is judged alone; a requeue, with what came before it.
+        self.judged = [ranks for ranks in trained if _settings(ranks) == _settings(self.main)]
+
+
+def world_size(ranks: Sequence[ProcessAttempt]) -> int:
+    declared = [stay.start.world_size or 1 for stay in ranks if stay.start]
+    return max([*declared, *(stay.rank + 1 for stay in ranks)], default=0)
+
+
+def tightest_forecast(ranks: Sequence[ProcessAttempt]) -> BatchForecast | None:
+    """The batch must fit on every rank."""
+    forecasts = [forecast for stay in ranks if (forecast := stay.forecaster.result())]
+    return min(forecasts, key=lambda forecast: forecast.max_batch_size, default=None)
+
+
+def _settings(ranks: Sequence[ProcessAttempt]) -> tuple[object, ...]:
+    loader, model = ranks[0].loader, ranks[0].model
+    return (
+        world_size(ranks),
+        loader and (loader.batch_size, loader.workers, loader.persistent_workers),
+        model and model.parameters,
+    )

@@ -1,0 +1,1 @@
+"""Finds a run's files and streams their events."""

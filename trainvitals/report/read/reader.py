@@ -1,0 +1,120 @@
+"""Streams a run directory's files through the analysis, once or as they grow."""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from trainvitals.pipeline.faults import ConfigError
+from trainvitals.pipeline.rundir.layout import (
+    EVENTS_FILE,
+    FORMAT_VERSION,
+    RECORD_FILE,
+    RunRecord,
+    format_version_of,
+)
+from trainvitals.pipeline.rundir.ownership import is_live
+from trainvitals.report.aggregate.history import Folder, History
+from trainvitals.report.read.event_file import EventFile
+from trainvitals.report.read.locate import find_run, rank_of, writer_folders
+from trainvitals.report.results import Report
+from trainvitals.report.rules.analysis import analyse
+from trainvitals.report.units import one_line
+
+Progress = Callable[[int, int], None]  # bytes read, and bytes in all
+
+_BUCKETS = 32_768  # of one series, shared among all ranks and attempts
+_FINEST, _COARSEST = 512, 32
+_MOST_PROBLEMS = 8
+_LARGEST_RECORD_BYTES = 1 << 26
+
+
+class RunReader:
+    def __init__(self, root: Path, *, chart_metrics: bool = False) -> None:
+        self.root = root
+        self._chart_metrics = chart_metrics
+        self._open: dict[Path, tuple[EventFile, Folder]] = {}
+
+    def read(self, progress: Progress | None = None) -> History:
+        """Takes in whatever was written since the last call."""
+        paths = writer_folders(self.root)
+        problems = defaultdict(list)
+        sizes = [EventFile(path / EVENTS_FILE).size() for path in paths]
+        done, total = 0, sum(sizes)
+        for path, size in zip(paths, sizes, strict=True):
+            # Before the events, or a run that ends in between would look dead.
+            live = is_live(path)
+            record, problem = _read_record(path / RECORD_FILE)
+            if path not in self._open or size < self._open[path][0].offset:
+                self._open[path] = EventFile(path / EVENTS_FILE), self._folder(path, record, paths)
+            file, folder = self._open[path]
+            folder.live, folder.record = live, record
+            for events in file.read(finished=not live):
+                folder.extend(events)
+                if progress:
+                    progress(done + min(file.offset, size), total)
+            done += size
+            if problem:
+                problems[problem].append(path / RECORD_FILE)
+            for problem in file.problems():
+                problems[problem].append(file.path)
+        return History(self.root, [self._open[path][1] for path in paths], self._told(problems))
+
+    def _folder(self, path: Path, record: RunRecord | None, paths: list[Path]) -> Folder:
+        rank = 0 if path == self.root else rank_of(path)
+        stays = len(paths) * max(len(record.attempts) if record else 0, 1)
+        return Folder(
+            rank=rank or 0,
+            launcher=rank is None,
+            resolution=min(max(_BUCKETS // stays, _COARSEST), _FINEST),
+            chart_metrics=self._chart_metrics and rank == 0,
+        )
+
+    def _told(self, problems: dict[str, list[Path]]) -> list[str]:
+        lines = [
+            f"{files[0].relative_to(self.root)}"
+            f"{f' (and {len(files) - 1} more)' if len(files) > 1 else ''} {problem}"
+            for problem, files in problems.items()
+        ]
+        if len(lines) > _MOST_PROBLEMS:
+            lines[_MOST_PROBLEMS:] = [f"and {len(lines) - _MOST_PROBLEMS} more problems"]
+        return lines
+
+
+def _read_record(path: Path) -> tuple[RunRecord | None, str | None]:
+    without = "so hardware and versions are unknown"
+    if not path.is_file():
+        return None, f"is missing, {without}"
+    newer = None
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_RECORD_BYTES).removeprefix(codecs.BOM_UTF8)
+        version = format_version_of(data)
+        if version > FORMAT_VERSION:
+            newer = (
+                f"has format version {version}, newer than this trainvitals reads "
+                f"({FORMAT_VERSION}); upgrade it, as this report may be incomplete"
+            )
+        return msgspec.json.decode(data, type=RunRecord), newer
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        return None, newer or f"cannot be read ({one_line(str(error), 200)}), {without}"
+
+
+def require_events(history: History) -> History:
+    if not history.stays and not any(folder.live for folder in history.folders):
+        reasons = "; ".join(history.problems) or f"{EVENTS_FILE} is empty"
+        raise ConfigError(f"{history.root} holds no readable events: {reasons}")
+    return history
+
+
+def read_history(
+    root: Path, progress: Progress | None = None, *, chart_metrics: bool = False
+) -> History:
+    return require_events(RunReader(root, chart_metrics=chart_metrics).read(progress))
+
+
+def read_report(folder: Path, progress: Progress | None = None) -> Report:
+    """The report on the run in or below `folder`."""
+    return analyse(read_history(find_run(folder), progress))

@@ -1,0 +1,175 @@
+"""One frame of `trainvitals top`: how the run is doing now."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from rich.console import ConsoleOptions, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from trainvitals.report.aggregate.hardware import Hardware
+from trainvitals.report.aggregate.history import History, ProcessAttempt
+from trainvitals.report.aggregate.readings import average, summed
+from trainvitals.report.aggregate.step_ledger import pooled
+from trainvitals.report.render.sentences import noteworthy_ranks, own_s
+from trainvitals.report.render.text import add_troubles, bar, heading, sections, verdict_text
+from trainvitals.report.results import RankSummary, Report
+from trainvitals.report.rules.analysis import analyse, summarise_rank
+from trainvitals.report.units import ABSENT, duration, number, one_line, percent, plural, size
+
+_SHOWN_ROWS = 8
+_SHOWN_ROWS_OF_MANY = 3
+_SHOWN_METRICS = 6
+_MAP_ROWS = 4
+_LABEL_CELLS = 12
+_SPARK_CELLS = 40
+_SLOW_FACTOR = 1.25
+
+
+def frame(history: History, options: ConsoleOptions) -> RenderableType:
+    report = analyse(history)
+    stays = history.last if report.status == "running" else history.main
+    grid = sections()
+    if report.post_mortem:
+        grid.add_row("Ended", Text(one_line(report.post_mortem.message), "bold red"))
+    grid.add_row("Verdict", verdict_text(report))
+    add_troubles(grid, report)
+    grid.add_row()
+    grid.add_row("Now" if report.status == "running" else "At the end", _now(stays, report))
+    if stays and (spark := _sparkline(stays[0], ascii_only=options.ascii_only)):
+        grid.add_row("Speed", Text.assemble((spark, "cyan"), (" over this attempt", "dim")))
+    if report.metrics:
+        grid.add_row("Metrics", _metrics(report))
+    hardware = Hardware(history)
+    if hosts := _hosts(hardware):
+        grid.add_row("Host", hosts)
+    if hardware.current_gpus:
+        grid.add_row("GPUs", _gpus(hardware, ascii_only=options.ascii_only))
+    if len(report.per_rank) > 1:
+        present = {stay.rank: summarise_rank(stay, stay.steps.lately()) for stay in stays}
+        ranks = [present.get(rank.rank, rank) for rank in report.per_rank]
+        grid.add_row("Ranks", _ranks(ranks, report, options.max_width - _LABEL_CELLS))
+    return Group(heading(report), "", grid)
+
+
+def _now(stays: Sequence[ProcessAttempt], report: Report) -> str:
+    last = stays[0].steps.last if stays else None
+    if last is None:
+        return "no steps yet" if report.status == "running" else "no steps"
+    parts = [f"{last.stage} step {last.step}"]
+    if last.epoch is not None:
+        parts.append(f"epoch {last.epoch}")
+    blocks = [stay.steps.lately() for stay in stays]
+    lately = pooled(blocks)
+    if rate := summed(block.samples_per_s for block in blocks):
+        parts.append(f"{number(rate)} samples/s")
+    if lately.step_s is not None:
+        parts.append(f"{duration(lately.step_s)} a step")
+    if lately.data_wait_frac is not None:
+        parts.append(f"data wait {percent(lately.data_wait_frac)}")
+    if lately.gpu_idle_frac is not None:
+        parts.append(f"GPU idle {percent(lately.gpu_idle_frac)}")
+    if report.status == "running":
+        parts.append(f"last step {duration(max(round(time.time() - last.time, 1), 0))} ago")
+    return ", ".join(parts)
+
+
+def _sparkline(stay: ProcessAttempt, *, ascii_only: bool) -> str:
+    blocks = list(stay.steps.blocks.values())
+    width = math.ceil(len(blocks) / _SPARK_CELLS) or 1
+    cells = [pooled(blocks[at : at + width]) for at in range(0, len(blocks), width)]
+    rates = [cell.batches / cell.total_s for cell in cells]
+    levels = "_.-=#" if ascii_only else "▁▂▃▄▅▆▇█"
+    return "".join(levels[round(rate / max(rates) * (len(levels) - 1))] for rate in rates)
+
+
+def _metrics(report: Report) -> str:
+    return ", ".join(
+        f"{one_line(name, 30)} "
+        + (f"{value:.4g}" if isinstance(value, float) else one_line(str(value), 20))
+        for name, value in list(report.metrics.items())[:_SHOWN_METRICS]
+    )
+
+
+def _hosts(hardware: Hardware) -> str:
+    measured = [(node, memory) for node in hardware.watched_nodes if (memory := node.memory())]
+    if not measured:
+        return ""
+    node, memory = max(measured, key=lambda pair: pair[1].full_frac)
+    line = f"memory {size(memory.last_bytes)} of {size(memory.limit_bytes)}"
+    if (cpus := summed(stay.host_readings.cpus_used.last for stay in node.stays)) is not None:
+        line = f"{cpus:.1f} of {number(node.cpus_allowed)} CPUs, {line}"
+    if len(measured) > 1:
+        line += f" on {one_line(node.host or '?', 40)}, the fullest of {len(measured)} nodes"
+    return line
+
+
+def _table(*names: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for name in names:
+        table.add_column(name, justify="right", no_wrap=True)
+    return table
+
+
+def _gpus(hardware: Hardware, *, ascii_only: bool) -> RenderableType:
+    polls = [(gpu.host, gpu.readings[-1].last) for gpu in hardware.current_gpus]
+    several_hosts = len({host for host, _ in polls}) > 1
+    above = []
+    if len(polls) > _SHOWN_ROWS:
+        util_pct = average(poll.util_pct for _, poll in polls)
+        busy = "" if util_pct is None else f", {util_pct:.0f}% utilisation"
+        above.append(f"{plural(len(polls), 'GPU')}{busy}; the least busy:")
+        polls = sorted(polls, key=lambda pair: pair[1].util_pct or 0)[:_SHOWN_ROWS_OF_MANY]
+    table = _table("GPU", "utilisation", "memory", "power", "temp")
+    for host, poll in polls:
+        util = ABSENT
+        if poll.util_pct is not None:
+            util = f"{bar(poll.util_pct / 100, 10, ascii_only=ascii_only)} {poll.util_pct:3.0f}%"
+        table.add_row(
+            f"{one_line(host or '?', 16)}:{poll.index}" if several_hosts else str(poll.index),
+            util,
+            f"{size(poll.memory_used_bytes)} of {size(poll.memory_total_bytes)}",
+            ABSENT if poll.power_w is None else f"{poll.power_w:.0f} W",
+            ABSENT if poll.temperature_c is None else f"{poll.temperature_c:.0f} C",
+        )
+    return Group(*above, table)
+
+
+def _ranks(ranks: Sequence[RankSummary], report: Report, cells: int) -> RenderableType:
+    many = len(ranks) > _SHOWN_ROWS
+    table = _table("rank", "host", "status", "step", "data wait", "compute", "backward")
+    for rank in noteworthy_ranks(ranks, report, _SHOWN_ROWS_OF_MANY if many else _SHOWN_ROWS):
+        table.add_row(
+            str(rank.rank),
+            one_line(rank.host or ABSENT, 16),
+            rank.status,
+            number(rank.last_step),
+            *map(duration, (rank.data_wait_s, rank.compute_s, rank.backward_s)),
+            style="yellow" if rank.rank == report.straggler_rank else None,
+        )
+    return Group(_rank_map(ranks, report, cells), table) if many else table
+
+
+def _rank_map(ranks: Sequence[RankSummary], report: Report, cells: int) -> Text:
+    """Every rank in a few lines. A cell shows the worst of the ranks that it stands for."""
+    columns = 1 << max(cells.bit_length() - 1, 3)
+    each = math.ceil(len(ranks) / (columns * _MAP_ROWS))
+    usual_s = sorted(map(own_s, ranks))[len(ranks) // 2]
+    text = Text()
+    for cell, first in enumerate(range(0, len(ranks), each)):
+        group = ranks[first : first + each]
+        if cell and cell % columns == 0:
+            text.append("\n")
+        if any(rank.status not in (report.status, "completed") for rank in group):
+            text.append("X", "bold red")
+        elif any(
+            rank.rank == report.straggler_rank or own_s(rank) > usual_s * _SLOW_FACTOR
+            for rank in group
+        ):
+            text.append("S", "bold yellow")
+        else:
+            text.append(".", "green")
+    return text.append(
+        f"\n{plural(each, 'rank')} a cell: . well, S slow, X stopped or missing", "dim"
+    )

@@ -1,0 +1,166 @@
+"""A report's figures as short lines of plain text, shared by every view."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from trainvitals.report.aggregate.batch_forecast import BatchForecast
+from trainvitals.report.aggregate.readings import average, highest
+from trainvitals.report.results import (
+    MemoryTrend,
+    ModelSize,
+    PostMortem,
+    RankSummary,
+    Report,
+    StepTime,
+    Verdict,
+)
+from trainvitals.report.units import (
+    duration,
+    energy,
+    number,
+    one_line,
+    percent,
+    plural,
+    quantity,
+    size,
+)
+
+VERDICT_NAMES: dict[Verdict, str] = {
+    "input_bound": "Input-bound",
+    "compute_bound": "Compute-bound",
+    "overhead_bound": "Overhead-bound",
+    "straggler": "Straggler",
+    "inconclusive": "Inconclusive",
+}
+
+
+def status_line(report: Report) -> str:
+    parts = [report.status, duration(report.time.wall_s)]
+    if report.last_step is not None:
+        parts.append(f"last step {report.last_step}")
+    if report.ranks and report.ranks > 1:
+        parts.append(plural(report.ranks, "rank"))
+    if report.attempts > 1:
+        parts.append(plural(report.attempts, "attempt"))
+    return ", ".join(parts)
+
+
+def time_parts(report: Report) -> list[tuple[str, float]]:
+    time = report.time
+    parts = {
+        "start-up": time.startup_s,
+        "data wait": time.data_wait_s,
+        "compute": time.compute_s,
+        "validation": time.validation_s,
+        "checkpoints": time.checkpoint_s,
+        "other": time.other_s,
+    }
+    return [(name, seconds) for name, seconds in parts.items() if seconds is not None]
+
+
+def pace_line(samples_per_s: float | None, step_time: StepTime | None) -> str:
+    if step_time is None:
+        return ""
+    rate = f"{number(samples_per_s)} samples/s; " if samples_per_s else ""
+    return (
+        f"{rate}step {duration(step_time.p50_s)} median, {duration(step_time.p90_s)} p90, "
+        f"{duration(step_time.p99_s)} p99"
+    )
+
+
+def forecast_line(forecast: BatchForecast) -> str:
+    return (
+        f"A batch of up to {forecast.max_batch_size} should fit (now {forecast.batch_size}): "
+        f"{size(forecast.fixed_bytes)} fixed and {size(forecast.per_sample_bytes)} a sample, "
+        f"in {size(forecast.capacity_bytes)}."
+    )
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    """Labelled lines on speed, hardware and model, for those that were measured."""
+    lines = {
+        "Speed": pace_line(report.samples_per_s, report.step_time),
+        "GPU": _gpu_line(report),
+        "Host": _host_line(report),
+        "Model": _model_line(report.model) if report.model else "",
+        "Batch": forecast_line(report.batch_forecast) if report.batch_forecast else "",
+    }
+    return [(label, line) for label, line in lines.items() if line]
+
+
+def _gpu_line(report: Report) -> str:
+    if not report.gpus:
+        idle = report.gpu_idle_frac
+        return "" if idle is None else f"idle {percent(idle)} of training"
+    names = Counter(one_line(gpu.name or "GPU", 60) for gpu in report.gpus)
+    parts = [", ".join(f"{count} x {name}" for name, count in names.items())]
+    if (util_pct := average(gpu.util_pct for gpu in report.gpus)) is not None:
+        parts.append(f"{util_pct:.0f}% utilisation")
+    if report.gpu_idle_frac is not None:
+        parts.append(f"idle {percent(report.gpu_idle_frac)} of training")
+    fullest = max(report.gpus, key=lambda gpu: gpu.peak_memory_bytes or 0)
+    if fullest.peak_memory_bytes is not None:
+        parts.append(f"peak {_out_of(fullest.peak_memory_bytes, fullest.memory_total_bytes)}")
+    if report.energy_j is not None:
+        parts.append(energy(report.energy_j))
+    return "; ".join(parts)
+
+
+def _host_line(report: Report) -> str:
+    parts = []
+    if (used := highest(host.cpus_used for host in report.hosts)) is not None:
+        allowed = highest(host.cpus_allowed for host in report.hosts)
+        parts.append(f"{used:.1f}{f' of {number(allowed)}' if allowed else ''} CPUs used")
+    fullest = max(report.hosts, key=lambda host: host.peak_memory_bytes or 0, default=None)
+    if fullest and fullest.peak_memory_bytes is not None:
+        parts.append(f"peak {_out_of(fullest.peak_memory_bytes, fullest.memory_limit_bytes)}")
+    busiest = f" (the most of {len(report.hosts)} nodes)" if len(report.hosts) > 1 else ""
+    return "; ".join(parts) + busiest if parts else ""
+
+
+def _model_line(model: ModelSize) -> str:
+    sizes = {
+        "weights": model.parameter_bytes,
+        "gradients": model.gradient_bytes,
+        "optimizer": model.optimizer_bytes,
+    }
+    parts = [f"{quantity(model.parameters)} parameters"] if model.parameters is not None else []
+    parts += [f"{name} {size(count)}" for name, count in sizes.items() if count]
+    if model.sharding and model.held_bytes:
+        parts.append(f"{size(model.held_bytes)} in all {one_line(model.sharding, 30)} shards")
+    return "; ".join(parts)
+
+
+def _out_of(used: float, limit: float | None) -> str:
+    return size(used) + (f" of {size(limit)}" if limit else "")
+
+
+def last_moments(post_mortem: PostMortem) -> str:
+    parts = (
+        [] if post_mortem.last_step is None else [f"Last recorded step {post_mortem.last_step}."]
+    )
+    for name, trend in (("Host", post_mortem.host_memory), ("GPU", post_mortem.gpu_memory)):
+        if trend:
+            parts.append(f"{name} memory {_trend(trend)}.")
+    return " ".join(parts)
+
+
+def _trend(trend: MemoryTrend) -> str:
+    rate = trend.growth_bytes_per_s
+    course = f"climbing by {size(rate * 60)} a minute" if rate else "with no steady climb"
+    return f"{_out_of(trend.last_bytes, trend.limit_bytes)}, {course}"
+
+
+def own_s(rank: RankSummary) -> float:
+    """The part of a step in which a rank waits for no other."""
+    return (rank.data_wait_s or 0.0) + (rank.compute_s or 0.0) - (rank.backward_s or 0.0)
+
+
+def noteworthy_ranks(ranks: Sequence[RankSummary], report: Report, most: int) -> list[RankSummary]:
+    """All of a few ranks; of many, those that findings name, the stopped and the slowest."""
+    if len(ranks) <= most:
+        return list(ranks)
+    named = {finding.evidence.get("rank") for finding in report.findings}
+    return sorted(
+        ranks, key=lambda rank: (rank.rank not in named, rank.status == report.status, -own_s(rank))
+    )[:most]

@@ -1,0 +1,1 @@
+"""Draws conclusions from a run's totals: the verdict, findings and advice."""

@@ -1,0 +1,113 @@
+"""What to ask the scheduler for next time, and what to tell a paper's readers."""
+
+import math
+from collections import Counter
+
+from trainvitals.report.aggregate.hardware import Hardware
+from trainvitals.report.aggregate.history import History, world_size
+from trainvitals.report.aggregate.pace import job_s
+from trainvitals.report.aggregate.readings import highest
+from trainvitals.report.results import ModelSize, PostMortem, Request
+from trainvitals.report.rules.findings import idle_gpus
+from trainvitals.report.units import duration, energy, number, one_line, plural, quantity, size
+
+MARGIN_FRAC = 0.2
+_GIB = 2**30  # what Slurm means by G
+_SOFTWARE = {"torch": "PyTorch", "lightning": "Lightning", "cuda": "CUDA", "python": "Python"}
+
+
+def _padded(value: float) -> int:
+    return max(math.ceil(value * (1 + MARGIN_FRAC)), 1)
+
+
+def next_request(
+    history: History,
+    hardware: Hardware,
+    status: str,
+    post_mortem: PostMortem | None,
+    advised_workers: int | None,
+) -> Request:
+    cause = post_mortem.cause if post_mortem else None
+    nodes = hardware.watched_nodes
+    options: dict[str, object] = {}
+    notes = []
+    local_ranks = max((node.local_ranks for node in hardware.nodes or nodes), default=1)
+    record = history.main[0].record if history.main else None
+    tasks = 1 if record and record.parent else local_ranks  # torchrun is one task a node
+    if nodes:
+        options["nodes"] = max(len(nodes), math.ceil(world_size(history.main) / local_ranks))
+        options["ntasks-per-node"] = tasks
+
+    idle = {id(gpu) for gpu in idle_gpus(history, hardware)}
+    working = [gpu for gpu in hardware.current_gpus if id(gpu) not in idle]
+    if working:
+        options["gpus-per-node"] = max(Counter(gpu.host for gpu in working).values())
+        peak = highest(gpu.use().peak_memory_bytes for gpu in working)
+        if cause == "cuda_out_of_memory":
+            notes.append("GPU memory ran out, so the run does not show how much it needs.")
+        elif peak:
+            notes.append(f"Each GPU needs {_padded(peak / 1e9)} GB; the peak was {size(peak)}.")
+
+    if (cpus := highest(node.cpus_used for node in nodes)) is not None:
+        loader = history.main[0].loader if history.main else None
+        workers = advised_workers or (loader.workers if loader else None) or 0
+        needed = max(_padded(cpus / tasks), (workers + 1) * local_ranks // tasks)
+        options["cpus-per-task"] = needed
+        if advised_workers:
+            notes.append(f"The CPUs allow for num_workers={advised_workers}.")
+
+    if (memory := hardware.peak_host_memory_bytes) is not None:
+        if cause == "host_out_of_memory":
+            notes.append(f"Host memory ran out, so ask for more than {size(memory)} a node.")
+        else:
+            options["mem"] = f"{_padded(memory / _GIB)}G"
+            if advised_workers:
+                notes.append("More workers will need more memory than this run used.")
+
+    seconds = job_s(history)
+    if status == "completed":
+        hours, minutes = divmod(_padded(seconds / 60), 60)
+        days, hours = divmod(hours, 24)
+        options["time"] = f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:00"
+    else:
+        notes.append(f"The run has not finished, so it needs more than {duration(seconds)}.")
+    sbatch = [f"#SBATCH --{name}={value}" for name, value in options.items()]
+    return Request(margin_frac=MARGIN_FRAC, sbatch=sbatch, notes=notes)
+
+
+def paper_paragraph(
+    history: History, hardware: Hardware, model: ModelSize | None, wall_s: float
+) -> str:
+    stays = history.main or history.launches
+    record = stays[0].folder.record if stays else None
+    subject = "The model was trained" if history.judged else "The job ran"
+    if history.judged and model and model.parameters:
+        weights = f" ({size(model.parameter_bytes)} of weights)" if model.parameter_bytes else ""
+        subject = f"A model of {quantity(model.parameters)} parameters{weights} was trained"
+    uses = [gpu.use() for gpu in hardware.current_gpus]
+    kinds = Counter((use.name, use.memory_total_bytes) for use in uses)
+    machines = [
+        f"{count} x {one_line(name or 'GPU', 80)}" + (f" ({total / _GIB:.0f} GiB)" if total else "")
+        for (name, total), count in kinds.items()
+    ]
+    if record and record.hardware.cpu:
+        machines.append(one_line(record.hardware.cpu, 80))
+    text = f"{subject} for {duration(wall_s)}"
+    if machines:
+        text += f" on {' and '.join(machines)}"
+    if len(hardware.watched_nodes) > 1:
+        text += f" across {plural(len(hardware.watched_nodes), 'node')}"
+    software = record.software if record else {}
+    versions = [
+        f"{name} {one_line(software[key], 40)}"
+        for key, name in _SOFTWARE.items()
+        if key in software
+    ]
+    text += f", with {', '.join(versions)}." if versions else "."
+    if hardware.gpu_hours is not None:
+        text += f" It took {number(hardware.gpu_hours)} GPU-hours"
+        if hardware.energy_j is not None:
+            how = "by their energy counters" if hardware.energy_metered else "from power readings"
+            text += f", in which the GPUs alone used {energy(hardware.energy_j)} ({how})"
+        text += "."
+    return text
