@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from trainvitals import VitalsMonitor
-from trainvitals.report.read.reader import read_report
+from trainvitals.report.rules.analysis import read_report
 
 DELAYS = (0.33, 1.0, 3.0)  # in steps without a delay: a data wait of about 25, 50 and 75 %
 UNTIMED_STEPS = 2

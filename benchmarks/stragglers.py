@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader
 from benchmarks.speedup_forecast import Delayed
 from tests.processes import free_port
 from trainvitals import Agent, VitalsMonitor
-from trainvitals.report.read.reader import read_report
+from trainvitals.report.rules.analysis import read_report
 
 SLOW_DOWN = 0.25
 LOOPS = ("lightning", "plain")

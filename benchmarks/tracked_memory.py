@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed._tools.mem_tracker import MemTracker
 
+from trainvitals import StepEvent
 from trainvitals.pipeline.plugins import Run
 from trainvitals.sources.allocator import AllocatorSource
 from trainvitals.sources.model.source import ModelSource
@@ -74,9 +75,13 @@ class Workload:
     accumulate: int = 1
     late_zero_grad: bool = False  # between forward and backward, as Lightning does it
     phases: tuple[str, ...] = ("start", "forward", "backward", "optimizer", "end")
-    plain_loop: bool = False  # read as `agent.watch` does: before the loss, and before each step
+    plain_loop: bool = False  # read as `agent.watch` does: before the loss
     bfloat16: bool = False
     resident: int = 0  # other floats on the device, such as a frozen teacher
+
+
+def batch_of(stage, samples, elements):
+    return StepEvent(stage=stage, step=0, samples=samples, elements=elements)
 
 
 def train(workload, batch_size):
@@ -92,11 +97,11 @@ def train(workload, batch_size):
 
     def run_batch(stage, samples, length, index=0):
         inputs, targets = workload.data(samples, length)
-        wanted = source.wants(stage, samples, inputs.numel())
+        wanted = source.wants(batch_of(stage, samples, inputs.numel()))
 
         def probe(phase):
             if wanted and phase in workload.phases:
-                events.append(source.probe(phase, stage, samples, inputs.numel()))
+                events.append(source.read(batch_of(stage, samples, inputs.numel()), phase))
 
         probe("start")
         fresh = stage == "train" and index % workload.accumulate == 0
@@ -117,13 +122,12 @@ def train(workload, batch_size):
                 probe("forward")
             loss.backward()
             steps = (index + 1) % workload.accumulate == 0
-            if steps or not workload.plain_loop:
-                probe("backward")
+            probe("backward")
             if steps:
                 optimizer.step()
                 probe("optimizer")
                 if index + 1 == workload.accumulate:
-                    events.append(sizes.measure(model, optimizer))
+                    events.append(sizes.measure(model, optimizer, stepped=True))
         probe("end")
 
     def validate():

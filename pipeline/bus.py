@@ -12,6 +12,8 @@ _LAST_TRY_S = 1.0
 
 
 class Bus:
+    """The router between whoever publishes events and the sinks' queues."""
+
     def __init__(self, sink_workers: Sequence[SinkWorker]) -> None:
         self.sink_workers = sink_workers
         self._routes: dict[type, tuple[SinkWorker, ...]] = {}

@@ -2,9 +2,11 @@
 
 import re
 import time as clock
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+
+from trainvitals.pipeline.figures import Figure
 
 Stage = Literal["train", "val", "test", "predict"]
 Phase = Literal["start", "forward", "backward", "optimizer", "end"]
@@ -39,20 +41,31 @@ class StepEvent(Event, tag="step", frozen=True, kw_only=True, gc=False):
     epoch: int | None = None
     batch: int | None = None
     dataloader: int | None = None
-    samples: int | None = None
+    samples: Annotated[int | None, Figure("samples", adds="sum", logged=False)] = None
     elements: int | None = None  # in the batch's first tensor: tells long batches from short ones
-    data_wait_s: float | None = None
-    transfer_s: float | None = None
-    compute_s: float | None = None
-    other_s: float | None = None
-    forward_s: float | None = None  # these three are parts of compute_s
-    backward_s: float | None = None
-    optimizer_s: float | None = None
-    checkpoint_s: float | None = None  # part of other_s
-    gpu_busy_s: float | None = None  # on the GPU's clock: this batch's start to its end
-    gpu_idle_s: float | None = None  # on the GPU's clock: the previous batch's end to this start
+    data_wait_s: Annotated[float | None, Figure("data wait", "s", "part")] = None
+    transfer_s: Annotated[float | None, Figure("transfer", "s", "part")] = None
+    compute_s: Annotated[float | None, Figure("compute", "s", "part")] = None
+    other_s: Annotated[float | None, Figure("other", "s", "part")] = None
+    # These three are parts of compute_s.
+    forward_s: Annotated[float | None, Figure("forward pass", "s", "sum")] = None
+    backward_s: Annotated[float | None, Figure("backward pass", "s", "sum")] = None
+    optimizer_s: Annotated[float | None, Figure("optimizer step", "s", "sum")] = None
+    # Part of other_s.
+    checkpoint_s: Annotated[float | None, Figure("checkpoints", "s", "sum", logged=False)] = None
+    # On the GPU's clock: this batch's start to its end.
+    gpu_busy_s: Annotated[float | None, Figure("GPU time in batches", "s", "sum")] = None
+    # On the GPU's clock: the previous batch's end to this start.
+    gpu_idle_s: Annotated[float | None, Figure("GPU time between batches", "s", "sum")] = None
     gpu_util_start_pct: float | None = None
     gpu_util_end_pct: float | None = None
+    tokens: Annotated[int | None, Figure("tokens", adds="sum", logged=False)] = None
+
+    @property
+    def wall_s(self) -> float:
+        """The time since the previous batch ended, as far as it was measured."""
+        waits = (self.data_wait_s or 0.0) + (self.transfer_s or 0.0)
+        return waits + (self.compute_s or 0.0) + (self.other_s or 0.0)
 
 
 class LoaderEvent(Event, tag="loader", frozen=True, kw_only=True):
@@ -76,44 +89,102 @@ class GpuEvent(Event, tag="gpu", frozen=True, kw_only=True):
     uuid: str | None = None
     parent_uuid: str | None = None  # of a MIG instance: the GPU whose power and energy it shares
     name: str | None = None
-    util_pct: float | None = None
-    memory_util_pct: float | None = None
-    memory_used_bytes: int | None = None
-    memory_free_bytes: int | None = None
-    memory_total_bytes: int | None = None
-    job_memory_bytes: int | None = None
-    other_memory_bytes: int | None = None  # held by processes proven not to be this job's
-    other_processes: int | None = None
-    temperature_c: float | None = None
-    memory_temperature_c: float | None = None
-    fan_pct: float | None = None
-    power_w: float | None = None
-    power_limit_w: float | None = None
-    energy_j: float | None = None  # running total since this attempt's first poll
+    util_pct: Annotated[
+        float | None, Figure("GPU utilisation", "%", series="gpu_utilization_ratio", charted=True)
+    ] = None
+    memory_util_pct: Annotated[
+        float | None, Figure("GPU memory activity", "%", series="gpu_memory_utilization_ratio")
+    ] = None
+    memory_used_bytes: Annotated[int | None, Figure("GPU memory", "bytes", charted=True)] = None
+    memory_free_bytes: Annotated[int | None, Figure("free GPU memory", "bytes", logged=False)] = (
+        None
+    )
+    memory_total_bytes: Annotated[
+        int | None,
+        Figure(
+            "installed GPU memory",
+            "bytes",
+            "latest",
+            series="gpu_memory_capacity_bytes",
+            logged=False,
+        ),
+    ] = None
+    job_memory_bytes: Annotated[
+        int | None, Figure("this job's GPU memory", "bytes", logged=False)
+    ] = None
+    # Held by processes proven not to be this job's.
+    other_memory_bytes: Annotated[
+        int | None, Figure("other jobs' GPU memory", "bytes", logged=False)
+    ] = None
+    other_processes: Annotated[int | None, Figure("other jobs' processes", logged=False)] = None
+    temperature_c: Annotated[float | None, Figure("GPU temperature", "C")] = None
+    memory_temperature_c: Annotated[float | None, Figure("GPU memory temperature", "C")] = None
+    fan_pct: Annotated[float | None, Figure("fan speed", "%", series="gpu_fan_speed_ratio")] = None
+    power_w: Annotated[float | None, Figure("GPU power", "W", charted=True)] = None
+    power_limit_w: Annotated[float | None, Figure("power limit", "W", "latest", logged=False)] = (
+        None
+    )
+    # Running total since this attempt's first poll.
+    energy_j: Annotated[float | None, Figure("GPU energy", "J", "total")] = None
     energy_source: Literal["counter", "integrated"] | None = None
-    sm_clock_mhz: int | None = None
-    max_sm_clock_mhz: int | None = None
-    memory_clock_mhz: int | None = None
+    sm_clock_mhz: Annotated[int | None, Figure("SM clock", "MHz")] = None
+    max_sm_clock_mhz: Annotated[
+        int | None, Figure("highest SM clock", "MHz", "latest", logged=False)
+    ] = None
+    memory_clock_mhz: Annotated[int | None, Figure("memory clock", "MHz", logged=False)] = None
     # idle, application_clocks, power_cap, hardware_slowdown, sync_boost, software_thermal,
     # hardware_thermal, power_brake, display_clock
     throttle_reasons: tuple[str, ...] | None = None
-    ecc_corrected: int | None = None
-    ecc_uncorrected: int | None = None
+    ecc_corrected: Annotated[
+        int | None,
+        Figure(
+            "corrected ECC errors",
+            adds="total",
+            series="gpu_ecc_corrected_errors_total",
+            logged=False,
+        ),
+    ] = None
+    ecc_uncorrected: Annotated[
+        int | None,
+        Figure(
+            "uncorrected ECC errors",
+            adds="total",
+            series="gpu_ecc_uncorrected_errors_total",
+            logged=False,
+        ),
+    ] = None
 
 
 class HostEvent(Event, tag="host", frozen=True, kw_only=True):
     """One poll of this rank's process tree. Other ranks are left out, so ranks add up."""
 
     step: int | None = None
-    cpus_allowed: float | None = None  # shared by the ranks on a node, unless they are pinned
-    cpus_used: float | None = None
-    processes: int | None = None
-    memory_used_bytes: int | None = None
-    memory_limit_bytes: int | None = None  # the job's limit on this node, else the machine's memory
-    memory_charged_bytes: int | None = None  # all that counts against that limit, less file cache
-    disk_read_bytes: int | None = None  # running total since this attempt's first poll
-    disk_read_bytes_per_s: float | None = None
-    oom_kills: int | None = None  # in the job's control group, since this attempt's first poll
+    # Shared by the ranks on a node, unless they are pinned.
+    cpus_allowed: Annotated[float | None, Figure("CPUs allowed", adds="latest", logged=False)] = (
+        None
+    )
+    cpus_used: Annotated[float | None, Figure("CPUs used", charted=True)] = None
+    processes: Annotated[int | None, Figure("processes", logged=False)] = None
+    memory_used_bytes: Annotated[int | None, Figure("host memory", "bytes", charted=True)] = None
+    # The job's limit on this node, else the machine's memory.
+    memory_limit_bytes: Annotated[
+        int | None, Figure("host memory limit", "bytes", "latest", logged=False)
+    ] = None
+    # All that counts against that limit, less file cache.
+    memory_charged_bytes: Annotated[
+        int | None, Figure("memory charged to the limit", "bytes", logged=False)
+    ] = None
+    # Running total since this attempt's first poll.
+    disk_read_bytes: Annotated[int | None, Figure("disk reads", "bytes", "total", logged=False)] = (
+        None
+    )
+    disk_read_bytes_per_s: Annotated[
+        float | None, Figure("disk read rate", "bytes/s", exported=False)
+    ] = None
+    # In the job's control group, since this attempt's first poll.
+    oom_kills: Annotated[
+        int | None, Figure("kills for lack of memory", adds="total", logged=False)
+    ] = None
 
 
 class AllocatorEvent(Event, tag="allocator", frozen=True, kw_only=True):
@@ -121,12 +192,24 @@ class AllocatorEvent(Event, tag="allocator", frozen=True, kw_only=True):
 
     step: int | None = None
     index: int
-    allocated_bytes: int | None = None
-    reserved_bytes: int | None = None
-    peak_allocated_bytes: int | None = None
-    peak_reserved_bytes: int | None = None
-    retries: int | None = None
-    out_of_memory_errors: int | None = None
+    allocated_bytes: Annotated[int | None, Figure("GPU memory in tensors", "bytes")] = None
+    reserved_bytes: Annotated[int | None, Figure("GPU memory held by PyTorch", "bytes")] = None
+    peak_allocated_bytes: Annotated[int | None, Figure("peak in tensors", "bytes", "latest")] = None
+    peak_reserved_bytes: Annotated[
+        int | None, Figure("peak held by PyTorch", "bytes", "latest", logged=False)
+    ] = None
+    retries: Annotated[int | None, Figure("allocations that flushed the cache", adds="total")] = (
+        None
+    )
+    out_of_memory_errors: Annotated[
+        int | None,
+        Figure(
+            "allocations that failed",
+            adds="total",
+            series="allocator_oom_errors_total",
+            logged=False,
+        ),
+    ] = None
     limit_bytes: int | None = None  # the device's memory, times this process's allowed fraction
     cumulative_bytes: int | None = None  # all that was ever allocated, freed since or not
     largest_new_bytes: int | None = None  # of the tensors that this batch's forward pass kept
@@ -141,13 +224,15 @@ class ModelEvent(Event, tag="model", frozen=True, kw_only=True):
 
     step: int | None = None
     name: str | None = None
-    parameters: int | None = None
-    trainable_parameters: int | None = None
-    parameter_bytes: int | None = None
-    buffer_bytes: int | None = None
-    gradient_bytes: int | None = None
-    optimizer_bytes: int | None = None
-    checkpoint_bytes: int | None = None
+    parameters: Annotated[int | None, Figure("parameters", adds="latest")] = None
+    trainable_parameters: Annotated[int | None, Figure("trainable parameters", adds="latest")] = (
+        None
+    )
+    parameter_bytes: Annotated[int | None, Figure("weights", "bytes", "latest")] = None
+    buffer_bytes: Annotated[int | None, Figure("buffers", "bytes", "latest", logged=False)] = None
+    gradient_bytes: Annotated[int | None, Figure("gradients", "bytes", "latest")] = None
+    optimizer_bytes: Annotated[int | None, Figure("optimizer state", "bytes", "latest")] = None
+    checkpoint_bytes: Annotated[int | None, Figure("saved state_dict", "bytes", "latest")] = None
     local_parameter_bytes: int | None = None
     local_buffer_bytes: int | None = None
     local_gradient_bytes: int | None = None
@@ -169,9 +254,17 @@ class HealthEvent(Event, tag="health", frozen=True, kw_only=True):
 
     sink: str | None = None
     source: str | None = None
-    written: int | None = None
-    dropped: int | None = None
-    errors: int | None = None
+    written: Annotated[
+        int | None,
+        Figure("events written", adds="total", series="events_written_total", logged=False),
+    ] = None
+    dropped: Annotated[
+        int | None, Figure("events lost", adds="total", series="events_dropped_total", logged=False)
+    ] = None
+    errors: Annotated[
+        int | None,
+        Figure("faults of a plugin", adds="total", series="plugin_errors_total", logged=False),
+    ] = None
 
 
 class FindingEvent(Event, tag="finding", frozen=True, kw_only=True):
@@ -183,6 +276,7 @@ class FindingEvent(Event, tag="finding", frozen=True, kw_only=True):
     message: str
     action: str | None = None
     evidence: dict[str, Scalar] = {}
+    origin: str | None = None  # the plugin or program that found it, if the report's rules did not
 
 
 class RunEvent(Event, tag="run", frozen=True, kw_only=True):
@@ -220,12 +314,6 @@ BUILT_IN_EVENTS: tuple[type[Event], ...] = (
     FindingEvent,
     RunEvent,
 )
-
-
-def wall_s(batch: StepEvent) -> float:
-    """The time since the previous batch ended, as far as it was measured."""
-    waits = (batch.data_wait_s or 0.0) + (batch.transfer_s or 0.0)
-    return waits + (batch.compute_s or 0.0) + (batch.other_s or 0.0)
 
 
 def kind_of(event_type: type[Event]) -> str:

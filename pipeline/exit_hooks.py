@@ -8,6 +8,8 @@ from typing import Protocol
 
 
 class Recording(Protocol):
+    """Anything that must be closed at exit."""
+
     def close(self, error: BaseException | None) -> None: ...
     def disown(self) -> None: ...
 

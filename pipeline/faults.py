@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterator
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MOST_WARNINGS = 200
@@ -35,7 +36,7 @@ def describe(error: BaseException) -> str:
 
 
 class Faults:
-    """Counts one agent's faults by their origin, and warns once of each sort."""
+    """One agent's faults, counted by their origin. Each sort is warned of once."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -54,3 +55,11 @@ class Faults:
 
     def survived(self, origin: str, error: BaseException) -> None:
         self.record(origin, f"{describe(error)} (training goes on)", key=type(error).__name__)
+
+    @contextlib.contextmanager
+    def surviving(self, origin: str) -> Iterator[None]:
+        """A block whose exception is counted, warned of once and swallowed."""
+        try:
+            yield
+        except Exception as error:
+            self.survived(origin, error)

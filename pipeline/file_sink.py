@@ -7,7 +7,7 @@ from trainvitals.pipeline.rundir.layout import rank_folder
 
 
 class FileSink(Sink):
-    """`dir` is inside the run directory unless it is absolute."""
+    """A sink that writes files. `dir` is inside the run directory unless it is absolute."""
 
     def __init__(self, dir: Path | None = None, all_ranks: bool = False) -> None:
         self._dir = Path(dir or ".")
@@ -16,7 +16,7 @@ class FileSink(Sink):
     def make_folder(self, run: Run) -> Path:
         if not self._dir.is_absolute():
             folder = run.dir / self._dir
-        elif run._shared.launcher:
+        elif run.is_launcher:
             folder = self._dir / run.dir.name
         else:
             folder = rank_folder(self._dir, run.rank)

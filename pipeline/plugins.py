@@ -1,40 +1,30 @@
 """What a plugin subclasses, and what it is told about the run."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from trainvitals.pipeline.events import Event, GpuEvent, StepEvent
+from trainvitals.pipeline.events import Event, GpuEvent, Phase, StepEvent
 from trainvitals.pipeline.faults import Faults
 
 
-@dataclass
-class Shared:
-    """What one agent's built-in parts tell each other. Internal: plugins must not rely on it."""
+@dataclass(slots=True)
+class Progress:
+    """Where training stands. The Recorder and the runtime write it, and `Run` shows it."""
 
-    faults: Faults = field(default_factory=Faults)
-    # Set before any plugin opens.
-    launcher: bool = False  # this is `trainvitals run`, and the job is this process's descendants
-    recovered: bool = False  # the folder's previous writer died without closing
-    node_devices: tuple[int, ...] | None = None  # CUDA ordinals that a Trainer uses on this node
-    # Kept current while the run goes on.
-    device: int | None = None  # the CUDA ordinal that this rank trains on, once known
-    step: int | None = None  # the x-axis of Lightning's loggers
+    step: int | None = None
+    device: int | None = None
     last_batch: StepEvent | None = None
-    gpus: dict[int, GpuEvent] = field(default_factory=dict)  # the latest poll, by index
-    gpu_reading_life_s: float = 5.0  # after which a poll no longer says how the GPU is doing
-
-    def own_gpu(self) -> GpuEvent | None:
-        """The latest poll of the GPU that this rank trains on or, failing that, of its first."""
-        gpu = self.gpus.get(min(self.gpus, default=0) if self.device is None else self.device)
-        return gpu if gpu and time.time() - gpu.time < self.gpu_reading_life_s else None
+    gpus: dict[int, tuple[GpuEvent, float]] = field(default_factory=dict)  # with when it expires
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """Where and as whom this process records. `dir` is this rank's own folder, and exists."""
+    """A plugin's read-only view of the run. `dir` is this process's own folder, and exists."""
 
     dir: Path
     rank: int = 0
@@ -42,18 +32,53 @@ class Run:
     world_size: int = 1
     local_world_size: int = 1
     attempt: int = 0
-    _shared: Shared = field(default_factory=Shared, repr=False, compare=False)
+    is_launcher: bool = False  # this is `trainvitals run`, and the job is its descendants
+    recovered: bool = False  # the folder's previous writer died without closing
+    node_devices: tuple[int, ...] | None = None  # the CUDA ordinals that a Trainer uses here
+    _progress: Progress = field(default_factory=Progress, repr=False, compare=False)
+    _faults: Faults = field(default_factory=Faults, repr=False, compare=False)
+    _plugin: str = field(default="plugin", repr=False, compare=False)
 
     @property
-    def _root(self) -> Path:
+    def root(self) -> Path:
         """The run directory, which is the same for every rank and launcher."""
-        return self.dir.parent if self.rank or self._shared.launcher else self.dir
+        return self.dir.parent if self.rank or self.is_launcher else self.dir
+
+    @property
+    def step(self) -> int | None:
+        """The current step, on the x-axis of the framework's loggers."""
+        return self._progress.step
+
+    @property
+    def device(self) -> int | None:
+        """The CUDA ordinal that this rank trains on, once that is known."""
+        return self._progress.device
+
+    @property
+    def last_batch(self) -> StepEvent | None:
+        """The batch that ended last, without its GPU times."""
+        return self._progress.last_batch
+
+    @property
+    def gpu(self) -> GpuEvent | None:
+        """A recent poll of the GPU that this rank trains on or, failing that, of its first."""
+        gpus, device = self._progress.gpus, self._progress.device
+        poll, expires = gpus.get(min(gpus, default=0) if device is None else device, (None, 0.0))
+        return poll if time.time() < expires else None
+
+    def warn(self, message: str, *, key: str | None = None, fault: bool = False) -> None:
+        """Tells the user once for each `key`, which is the text by default.
+
+        With `fault`, every call also counts as an error in the plugin's `health` events.
+        """
+        (self._faults.record if fault else self._faults.notice)(self._plugin, message, key=key)
 
 
 class Plugin:
-    """Options are the constructor's annotated keywords. Each plugin has a thread of its own.
+    """The base of sinks and sources. Each has a thread and an event loop of its own.
 
-    Any method may be `def` or `async def`. Leave I/O to `open`: `validate` calls the constructor.
+    Options are the constructor's annotated keywords. Any method may be `def` or `async def`. Leave
+    I/O to `open`, since `validate` calls the constructor.
     """
 
     def open(self, run: Run) -> Awaitable[None] | None:
@@ -66,7 +91,7 @@ class Plugin:
 
 
 class Sink(Plugin, ABC):
-    """Consumes events."""
+    """A plugin that consumes events."""
 
     @abstractmethod
     def write(self, events: Sequence[Event]) -> Awaitable[None] | None:
@@ -74,7 +99,7 @@ class Sink(Plugin, ABC):
 
 
 class Source(Plugin, ABC):
-    """Produces events when polled: at the start, every `interval` seconds, and at the end."""
+    """A plugin that is polled for events: at the start, every `interval` seconds and at the end."""
 
     interval: float = 1.0
 
@@ -83,8 +108,25 @@ class Source(Plugin, ABC):
         """Returns new events. Their `rank`, `attempt` and an empty `step` are filled in."""
 
 
-class HookSource(Source):
-    """A built-in source that the training thread drives. It is never polled."""
+class Probe(Source):
+    """A source that the Recorder also calls, on the training thread. Its time is training's.
 
-    def poll(self) -> Iterable[Event]:
+    The `batch` that it is given has its place and size, and no times yet.
+    """
+
+    interval = math.inf
+
+    def poll(self) -> Iterable[Event] | Awaitable[Iterable[Event]]:
         return ()
+
+    def watch(self, model: Any, optimizers: Sequence[Any]) -> Event | None:
+        """Is told of a model that is about to run, perhaps several times."""
+        return None
+
+    def wants(self, batch: StepEvent) -> bool:
+        """Says whether to `read` during the batch that is starting."""
+        return False
+
+    def read(self, batch: StepEvent, phase: Phase) -> Event | None:
+        """Takes a reading at a wanted batch's start, after each of its phases, and at its end."""
+        return None

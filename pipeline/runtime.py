@@ -4,17 +4,16 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 import psutil
 from msgspec.structs import replace
 
 from trainvitals.pipeline.bus import PATIENCE_S, Bus, wait_for
 from trainvitals.pipeline.config.loader import Config
-from trainvitals.pipeline.events import Event, GpuEvent, HealthEvent, RunEvent
-from trainvitals.pipeline.faults import say
+from trainvitals.pipeline.events import Event, FindingEvent, GpuEvent, HealthEvent, RunEvent
+from trainvitals.pipeline.faults import Faults, say
 from trainvitals.pipeline.file_sink import FileSink
-from trainvitals.pipeline.plugins import HookSource, Plugin, Run, Shared
+from trainvitals.pipeline.plugins import Probe, Progress, Run
 from trainvitals.pipeline.rundir.claim import ClaimedFolder
 from trainvitals.pipeline.rundir.heartbeat import Heartbeat
 from trainvitals.pipeline.rundir.launch import Launch
@@ -22,8 +21,6 @@ from trainvitals.pipeline.rundir.redaction import mask_command, mask_text
 from trainvitals.pipeline.workers.sink_worker import SinkWorker
 from trainvitals.pipeline.workers.source_worker import SourceWorker
 from trainvitals.pipeline.workers.worker import Worker
-
-P = TypeVar("P", bound=Plugin)
 
 _OPEN_WAIT_S = 2.0
 _LAST_POLL_WAIT_S = 1.5
@@ -40,16 +37,26 @@ def _all_finished(workers: Iterable[Worker]) -> bool:
 
 
 class Runtime:
-    """Builds every plugin first, so that a mistake stops it before `claim` writes anything."""
+    """The running pipeline of one attempt.
+
+    It builds every plugin first, so that a mistake stops it before `claim` writes anything.
+    """
 
     def __init__(
-        self, config: Config, launch: Launch, shared: Shared, claim: Callable[[], ClaimedFolder]
+        self,
+        config: Config,
+        launch: Launch,
+        claim: Callable[[], ClaimedFolder],
+        *,
+        is_launcher: bool = False,
+        faults: Faults | None = None,
     ) -> None:
         sinks = [(entry, entry.build()) for entry in config.sinks]
         sources = [(entry, entry.build()) for entry in config.sources]
+        self.config = config
         self.place = claim()
-        shared.recovered = self.place.ownership.recovered
-        self.shared = shared
+        self.faults = faults = faults or Faults()
+        self.progress = Progress()
         self.run = Run(
             dir=self.place.dir,
             rank=launch.rank,
@@ -57,30 +64,33 @@ class Runtime:
             world_size=launch.world_size,
             local_world_size=launch.local_world_size,
             attempt=self.place.attempt,
-            _shared=shared,
+            is_launcher=is_launcher,
+            recovered=self.place.ownership.recovered,
+            node_devices=launch.node_devices,
+            _progress=self.progress,
+            _faults=faults,
         )
         self.bus = Bus(
             [
-                SinkWorker(entry, sink, self.run)
+                SinkWorker(entry, sink, self.run, faults)
                 for entry, sink in sinks
                 if not (launch.rank and isinstance(sink, FileSink) and not sink.all_ranks)
             ]
         )
-        self._config = config
         self._launch = launch
-        self._plugins = [source for _, source in sources] + [o.sink for o in self.bus.sink_workers]
-        self._pollers = [
-            SourceWorker(entry, source, self.run, self.publish)
+        self._source_workers = [
+            SourceWorker(entry, source, self.run, faults, self._publish_polled)
             for entry, source in sources
-            if not isinstance(source, HookSource)
         ]
         self._heartbeat = Heartbeat(
-            self.place, shared, self._publish_bad_health, self._leave_folder
+            self.place, self.progress, faults, self._publish_bad_health, self._leave_folder
         )
         self._reported: dict[str, tuple[int | None, int | None]] = {}
 
-    def plugins(self, cls: type[P]) -> list[P]:
-        return [plugin for plugin in self._plugins if isinstance(plugin, cls)]
+    def probes(self) -> list[tuple[str, Probe]]:
+        """The probes that have opened, by name."""
+        workers = [worker for worker in self._source_workers if worker.opened]
+        return [(w.name, w.source) for w in workers if isinstance(w.source, Probe)]
 
     def start(self, command: Sequence[str] | None) -> None:
         """Without a `command` there is no `run.json`, as in a logger's folder."""
@@ -88,7 +98,7 @@ class Runtime:
         self._heartbeat.start()
         try:
             if command is not None:
-                masked = mask_command(command, self._config.substituted)
+                masked = mask_command(command, self.config.substituted)
                 self._heartbeat.record_start(self._launch, masked)
             for worker in sink_workers:
                 worker.start()
@@ -108,39 +118,40 @@ class Runtime:
             _wait_until(lambda: _all_finished(stopping), time.monotonic() + _OPEN_WAIT_S)
             raise
         self.publish(self._start_event())
-        for poller in self._pollers:
-            poller.start()
+        for source in self._source_workers:
+            source.start()
+        probes = [source for source in self._source_workers if isinstance(source.source, Probe)]
+        _wait_until(lambda: all(probe.tried for probe in probes), time.monotonic() + _OPEN_WAIT_S)
 
-    def publish(self, event: Event, block: bool = False) -> None:
-        """Fills in this process's rank and attempt, and the current step, where they are empty."""
+    def publish(self, event: Event, block: bool = False, origin: str | None = None) -> None:
+        """Fills in the rank, attempt and step, and a finding's `origin`, where they are empty."""
         if isinstance(event, Event):
-            run, missing = self.run, {}
+            run = self.run
+            missing: dict[str, object] = {}
             if (run.rank or run.attempt) and not (event.rank or event.attempt):
                 missing = {"rank": run.rank, "attempt": run.attempt}
-            if self.shared.step is not None and getattr(event, "step", 0) is None:
-                missing["step"] = self.shared.step
+            if run.step is not None and getattr(event, "step", 0) is None:
+                missing["step"] = run.step
+            if origin and isinstance(event, FindingEvent) and event.origin is None:
+                missing["origin"] = origin
             if missing:
                 event = replace(event, **missing)
-            if isinstance(event, GpuEvent):
-                self.shared.gpus[event.index] = event
         self.bus.publish(event, block)
 
     def close(self, ending: RunEvent, conclude: Callable[[], None] | None = None) -> None:
         """`conclude` runs once the sinks have everything, and may still publish."""
         began = time.monotonic()
-        deadline = began + self._config.close_timeout
-        drained_by = deadline - _CLOSING_WORDS_SHARE * self._config.close_timeout
+        deadline = began + self.config.close_timeout
+        drained_by = deadline - _CLOSING_WORDS_SHARE * self.config.close_timeout
         self._stop_sources(min(began + _LAST_POLL_WAIT_S, (began + deadline) / 2))
         stuck = self.bus.flush(began + PATIENCE_S - time.monotonic(), drained_by)
         for worker in stuck:
             worker.abandon()
         if conclude is not None:
-            try:
+            with self.faults.surviving("summary"):
                 conclude()
-            except Exception as error:
-                self.shared.faults.survived("summary", error)
         if ending.error is not None:
-            ending = replace(ending, error=mask_text(ending.error, self._config.substituted))
+            ending = replace(ending, error=mask_text(ending.error, self.config.substituted))
         for event in [*self._health(), replace(ending, time=time.time())]:
             self.publish(event, block=True)
         self.bus.shut()
@@ -159,10 +170,16 @@ class Runtime:
         last_call = min(time.monotonic() + PATIENCE_S, max(deadline, time.monotonic() + 0.2))
         _wait_until(lambda: self._heartbeat.finished, last_call)
 
+    def _publish_polled(self, event: Event, worker: SourceWorker) -> None:
+        if isinstance(event, GpuEvent):
+            expires = event.time + 2 + 3 * worker.source.interval
+            self.progress.gpus[event.index] = event, expires
+        self.publish(event, origin=worker.name)
+
     def _start_event(self) -> RunEvent:
         return RunEvent(
             phase="start",
-            launcher=self.shared.launcher or None,
+            launcher=self.run.is_launcher or None,
             host=socket.gethostname(),
             pid=os.getpid(),
             local_rank=self.run.local_rank,
@@ -180,15 +197,15 @@ class Runtime:
             worker.abandon()
 
     def _stop_sources(self, deadline: float) -> None:
-        for poller in self._pollers:
-            poller.stop()
-        _wait_until(lambda: _all_finished(self._pollers), deadline)
-        for poller in self._pollers:
-            if not poller.finished:
-                self.shared.faults.record(poller.name, "did not answer; closing without it")
+        for source in self._source_workers:
+            source.stop()
+        _wait_until(lambda: _all_finished(self._source_workers), deadline)
+        for source in self._source_workers:
+            if not source.finished:
+                self.faults.record(source.name, "did not answer; closing without it")
 
     def _health(self) -> list[HealthEvent]:
-        counts = self.shared.faults.counts.copy()
+        counts = self.faults.counts.copy()
         sinks = [worker.health(counts.pop(worker.name, 0)) for worker in self.bus.sink_workers]
         return [
             *(health for health in sinks if not _is_quiet_internal(health)),

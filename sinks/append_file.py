@@ -13,7 +13,7 @@ from aiofiles.threadpool.binary import AsyncFileIO
 
 
 class _SinksOwnThread(Executor):
-    """Runs aiofiles' calls in place.
+    """An executor that runs aiofiles' calls in place.
 
     The default executor refuses work once the interpreter is exiting, which would lose the tail.
     A sink has a daemon thread to itself, and each hop to another would wait for the GIL.
@@ -32,6 +32,8 @@ _EXECUTOR = _SinksOwnThread()
 
 
 class AppendFile:
+    """A file that is only added to, all of a write or none of it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file: AsyncFileIO | None = None

@@ -18,7 +18,7 @@ _BLOCK = 1 << 16
 
 
 class JsonlSink(FileSink):
-    """Appends to `events.jsonl`, the record that `trainvitals report` reads."""
+    """A sink that appends to `events.jsonl`, the record that `trainvitals report` reads."""
 
     def __init__(self, dir: Path | None = None, all_ranks: bool = True) -> None:
         super().__init__(dir, all_ranks)

@@ -14,33 +14,12 @@ from trainvitals.pipeline.events import (
     HostEvent,
     ModelEvent,
     StepEvent,
-    wall_s,
 )
 from trainvitals.pipeline.faults import describe
+from trainvitals.pipeline.figures import figures_of
 from trainvitals.pipeline.plugins import Run, Sink
 
 _PREFIX = "vitals"
-_AVERAGED: dict[type[Event], tuple[str, ...]] = {
-    StepEvent: (
-        *("data_wait_s", "transfer_s", "compute_s", "other_s"),
-        *("forward_s", "backward_s", "optimizer_s", "gpu_busy_s", "gpu_idle_s"),
-    ),
-    GpuEvent: (
-        *("util_pct", "memory_util_pct", "memory_used_bytes", "temperature_c"),
-        *("memory_temperature_c", "fan_pct", "power_w", "sm_clock_mhz"),
-    ),
-    HostEvent: ("cpus_used", "memory_used_bytes", "disk_read_bytes_per_s"),
-    AllocatorEvent: ("allocated_bytes", "reserved_bytes"),
-}
-# Running totals, peaks and sizes, whose average would mean nothing.
-_LATEST: dict[type[Event], tuple[str, ...]] = {
-    GpuEvent: ("energy_j",),
-    AllocatorEvent: ("peak_allocated_bytes", "retries"),
-    ModelEvent: (
-        *("parameters", "trainable_parameters", "parameter_bytes", "gradient_bytes"),
-        *("optimizer_bytes", "checkpoint_bytes"),
-    ),
-}
 
 # By `id`, for as long as the logger lives: it outlasts the agent of any one fit or test.
 _last_steps: dict[int, int] = {}
@@ -60,7 +39,7 @@ class _Ratios:
 
 
 class LoggersSink(Sink):
-    """Sends readings to the Trainer's loggers, averaged over its logging interval."""
+    """A sink of readings for the Trainer's loggers, averaged over its logging interval."""
 
     def __init__(self) -> None:
         self._run: Run | None = None
@@ -79,14 +58,15 @@ class LoggersSink(Sink):
             group = _group(event)
             if group is None:
                 continue
-            for name in _AVERAGED.get(type(event), ()):
-                if (value := getattr(event, name)) is not None:
+            for name, figure in figures_of(type(event)).items():
+                if not figure.logged or (value := getattr(event, name)) is None:
+                    continue
+                if figure.adds not in ("total", "latest"):
                     ratios.add(f"{group}/{name}", value)
-            for name in _LATEST.get(type(event), ()):
-                if (value := getattr(event, name)) is not None and math.isfinite(value):
+                elif math.isfinite(value):
                     latest[f"{group}/{name}"] = float(value)
             if isinstance(event, StepEvent):
-                wall = wall_s(event)
+                wall = event.wall_s
                 if event.data_wait_s is not None:
                     ratios.add(f"{group}/data_wait_frac", event.data_wait_s, wall)
                 if event.samples is not None:
@@ -114,7 +94,7 @@ class LoggersSink(Sink):
             except Exception as error:
                 name = type(logger).__name__
                 message = f"{name} failed with {describe(error)} (training goes on)"
-                run._shared.faults.record("sink loggers", message, key=name)
+                run.warn(message, key=name, fault=True)
 
 
 def _group(event: Event) -> str | None:

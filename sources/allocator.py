@@ -3,8 +3,8 @@
 import math
 from typing import Any, get_args
 
-from trainvitals.pipeline.events import AllocatorEvent, Phase, Stage
-from trainvitals.pipeline.plugins import Run, Shared, Source
+from trainvitals.pipeline.events import AllocatorEvent, Phase, Stage, StepEvent
+from trainvitals.pipeline.plugins import Probe, Run
 from trainvitals.sources.gpu.cuda_state import started_cuda
 
 _FIRST_BATCHES = 2  # of each stage, and again once the optimizer has its state
@@ -47,7 +47,7 @@ class CudaAllocator:
 
 
 class _Schedule:
-    """Wants one stage's first batches, then each that is larger or longer than any before."""
+    """The batches of one stage to read: its first, then each larger or longer than any before."""
 
     __slots__ = ("elements", "first", "length", "samples")
 
@@ -56,36 +56,35 @@ class _Schedule:
         self.samples = self.elements = self.length = 0.0
 
 
-class AllocatorSource(Source):
+class AllocatorSource(Probe):
     """Memory that PyTorch has allocated and reserved on the GPU. It never resets a peak."""
 
     interval = 5.0
 
     def __init__(self) -> None:
         self._allocator = CudaAllocator()  # tests and benchmarks put their own here
-        self._shared: Shared | None = None
+        self._run: Run | None = None
         self._schedules = {stage: _Schedule() for stage in get_args(Stage)}
         self._training_batches = 0
         self._stepped = False
         self._blocks_at_start: set[tuple[int, int]] | None = None
 
     def open(self, run: Run) -> None:
-        self._shared = run._shared
+        self._run = run
 
     def poll(self) -> list[AllocatorEvent]:
-        if self._shared is None or not self._allocator.ready():
+        if self._run is None or not self._allocator.ready():
             return []
-        known = self._shared.device
+        known = self._run.device
         events = map(self._read, self._allocator.devices() if known is None else [known])
         return [event for event in events if event is not None]
 
-    def wants(self, stage: Stage, samples: int | None, elements: int | None) -> bool:
-        """Whether to `probe` the batch that is starting. Call it once for each batch."""
-        if self._shared is None:
+    def wants(self, batch: StepEvent) -> bool:
+        if self._run is None:
             return False
-        seen = self._schedules[stage]
-        samples = samples or 1
-        elements = elements or samples
+        seen = self._schedules[batch.stage]
+        samples = batch.samples or 1
+        elements = batch.elements or samples
         if (
             not seen.first
             and samples <= seen.samples
@@ -96,35 +95,27 @@ class AllocatorSource(Source):
         seen.samples = max(seen.samples, math.floor(samples * _GROWTH))
         seen.elements = max(seen.elements, elements * _GROWTH)
         seen.length = max(seen.length, elements / samples * _GROWTH)
-        if stage == "train":
+        if batch.stage == "train":
             self._training_batches += 1
             if not self._stepped and self._training_batches < _LONGEST_ACCUMULATION:
                 return True
         seen.first = max(0, seen.first - 1)
         return True
 
-    def probe(
-        self, phase: Phase, stage: Stage, samples: int | None, elements: int | None
-    ) -> AllocatorEvent | None:
-        """A reading inside a wanted batch, taken on the training thread. It never raises."""
-        shared = self._shared
-        if shared is None or not self._allocator.ready():
+    def read(self, batch: StepEvent, phase: Phase) -> AllocatorEvent | None:
+        if self._run is None or not self._allocator.ready():
             return None
         self._stepped |= phase == "optimizer"
-        try:
-            device = self._allocator.current_device() if shared.device is None else shared.device
-            return self._read(
-                device,
-                phase=phase,
-                stage=stage,
-                samples=samples,
-                elements=elements,
-                limit_bytes=self._allocator.limit(device) if phase == "start" else None,
-                largest_new_bytes=self._largest_new(device, phase) if stage == "train" else None,
-            )
-        except Exception as error:
-            shared.faults.survived("source allocator", error)
-            return None
+        device = self._allocator.current_device() if self._run.device is None else self._run.device
+        return self._read(
+            device,
+            phase=phase,
+            stage=batch.stage,
+            samples=batch.samples,
+            elements=batch.elements,
+            limit_bytes=self._allocator.limit(device) if phase == "start" else None,
+            largest_new_bytes=self._largest_new(device, phase) if batch.stage == "train" else None,
+        )
 
     def _largest_new(self, device: int, phase: Phase) -> int | None:
         """Listing the allocations takes milliseconds, so only the first batch pays for it."""

@@ -7,17 +7,17 @@ import time
 import traceback
 from types import FrameType
 
-from trainvitals.pipeline.events import FindingEvent, StepEvent, wall_s
+from trainvitals.pipeline.events import FindingEvent, StepEvent
 from trainvitals.pipeline.plugins import Run, Source
 
 _MOST_FRAMES = 80  # of each thread, innermost
 
 
 class WatchdogSource(Source):
-    """Publishes a `stalled` finding when no batch has ended for far longer than usual.
+    """A source of `stalled` findings, for when no batch has ended for far longer than usual.
 
     min_stall_s: no shorter pause is a stall.
-    factor: nor is a pause under this many times the longest ordinary one so far.
+    factor: a pause is a stall only if it is also this many times the longest pause so far.
     """
 
     interval = 5.0
@@ -32,7 +32,7 @@ class WatchdogSource(Source):
         self._clock = time.monotonic
 
     def open(self, run: Run) -> None:
-        self._shared = run._shared
+        self._run = run
         self._batch: StepEvent | None = None
         self._polled_at = self._clock()
         self._poll_gap_s = self.interval
@@ -45,7 +45,7 @@ class WatchdogSource(Source):
 
     def poll(self) -> list[FindingEvent]:
         gap_s = self._running_time()
-        batch = self._shared.last_batch
+        batch = self._run.last_batch
         if batch is None:
             return []
         if batch is self._batch:
@@ -70,7 +70,7 @@ class WatchdogSource(Source):
 
     def _note_progress(self, batch: StepEvent, gap_s: float) -> None:
         # Polls bound the pause; the batch's own timing says where between the bounds it lies.
-        pause_s = min(max(self._quiet_s, wall_s(batch)), self._quiet_s + 2 * gap_s)
+        pause_s = min(max(self._quiet_s, batch.wall_s), self._quiet_s + 2 * gap_s)
         if self._batch is None:
             self._first_batch_s = (batch.data_wait_s or 0.0) + (batch.compute_s or 0.0)
         else:
@@ -86,8 +86,7 @@ class WatchdogSource(Source):
         frames = sys._current_frames()
         main = frames.get(threading.main_thread().ident or 0)
         where = f"; the main thread is at {_place(main, main.f_lineno)}" if main else ""
-        self._shared.faults.notice(
-            "watchdog",
+        self._run.warn(
             f"{message}{where}. Every thread's stack is in the `stalled` finding",
             key=f"stall {self._stalls}",
         )

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,10 +14,11 @@ import trainvitals
 import trainvitals.testing
 from tests.readers import events, filled, scalars
 from trainvitals.cli.main import _parser, main
-from trainvitals.pipeline.config.loader import shipped_configs
+from trainvitals.pipeline.config.loader import BatchTiming, load_config, shipped_configs
 from trainvitals.pipeline.config.registry import _installed, find_plugin
 from trainvitals.report.render.comparison import Comparison
 from trainvitals.report.results import Report
+from trainvitals.report.rules.registry import rules
 
 HERE = Path(__file__).parent
 
@@ -53,13 +55,40 @@ def command_surface():
 
 def yaml_surface():
     yield from (f"config {name}" for name in shipped_configs())
+    yield f"yaml sources.batch{signature(BatchTiming)}"
     for section in ("sources", "sinks"):
         for name, target in _installed(section).items():
             if target.startswith("trainvitals."):
                 yield f"yaml {section}.{name}{signature(find_plugin(name, section, []))}"
 
 
+def pipeline_keys():
+    """The keys that are no plugin's own, as the errors for a wrong one list them."""
+    wrong = {"~": None}
+    places = {
+        "": wrong,
+        "run.": {"run": wrong},
+        "sources.batch.": {"sources": {"batch": wrong}},
+        "sources.*.": {"sources": {"model": wrong}},
+        "sinks.*.": {"sinks": {"loggers": wrong}},
+        "sinks.*.buffer.": {"sinks": {"loggers": {"buffer": wrong}}},
+        "sinks.*.buffer.when_full ": {"sinks": {"loggers": {"buffer": {"when_full": "~"}}}},
+    }
+    for place, config in places.items():
+        with pytest.raises(trainvitals.ConfigError) as refusal:
+            load_config(config)
+        keys = str(refusal.value).partition("choose from ")[2].split(", ")
+        yield from (f"yaml key {place}{key}" for key in keys)
+
+
+def finding_codes():
+    """The rules' codes, and those that a source publishes itself."""
+    source = "".join(path.read_text() for path in (HERE.parent / "sources").rglob("*.py"))
+    return [f"finding {code}" for code in {*rules(), *re.findall(r'\bcode="(\w+)"', source)}]
+
+
 def json_keys(label, info):
+    info = getattr(info, "type", info) if isinstance(info, msgspec.inspect.Metadata) else info
     if isinstance(info, msgspec.inspect.StructType):
         for field in info.fields:
             yield f"{label}.{field.encode_name}"
@@ -72,7 +101,7 @@ def json_keys(label, info):
 
 def surface():
     lines = [*python_surface(trainvitals), *python_surface(trainvitals.testing)]
-    lines += [*command_surface(), *yaml_surface()]
+    lines += [*command_surface(), *yaml_surface(), *pipeline_keys(), *finding_codes()]
     for label, result in (("json report", Report), ("json compare", Comparison)):
         lines += json_keys(label, msgspec.inspect.type_info(result))
     return sorted(lines)

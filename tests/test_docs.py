@@ -60,6 +60,19 @@ def test_the_lightning_example_runs():
     assert len(events("logs/lightning_logs/version_0/vitals", "step")) == 3 * 128
 
 
+def test_the_ignite_integration_is_short_public_and_right():
+    example = CHECKOUT / "examples/ignite_monitor.py"
+    assert len(example.read_text().splitlines()) < 80
+    assert not re.search(r"trainvitals\.\w|\._[a-z]", example.read_text())
+    run([sys.executable, example])
+    training, validation = (events("runs/ignite", "step", stage=s) for s in ("train", "val"))
+    assert [(step["step"], step["samples"]) for step in training] == [(n, 16) for n in range(64)]
+    assert len(validation) == 64
+    assert all(step["data_wait_s"] > 0 < step["compute_s"] for step in training + validation)
+    assert events("runs/ignite", "model")[-1]["optimizer_bytes"]
+    assert len(events("runs/ignite", "metrics")) == 64
+
+
 def test_the_job_script_runs_with_a_stand_in_for_srun():
     Path("srun").write_text('#!/bin/sh\nSLURM_STEP_ID=0 SLURM_PROCID=0 exec "$@"\n')
     Path("srun").chmod(0o755)

@@ -1,3 +1,4 @@
+import contextlib
 import threading
 
 import pytest
@@ -76,3 +77,36 @@ def test_the_check_fails_a_faulty_sink(make_sink, count, complaint):
             check_sink(make_sink, count)
     finally:
         LeavesAThread.stop.set()
+
+
+class Halting(Sink):
+    """Stops part of the way through a batch while the file `down` exists."""
+
+    def __init__(self, takes_back):
+        self.takes_back = takes_back
+
+    def open(self, run):
+        self.path = run.dir / "lines"
+        self.path.touch()
+
+    def write(self, events):
+        down = self.path.with_name("down").exists()
+        with self.path.open("a") as file:
+            file.write("\n" * (len(events) if not down else 0 if self.takes_back else 1))
+        if down:
+            raise OSError("the server is down")
+
+
+def test_a_sink_that_doubles_a_retried_batch_fails():
+    @contextlib.contextmanager
+    def outage(folder):
+        (folder / "down").touch()
+        yield
+        (folder / "down").unlink()
+
+    def lines(folder):
+        return len((folder / "lines").read_text())
+
+    check_sink(lambda: Halting(takes_back=True), lines, outage=outage)
+    with pytest.raises(AssertionError, match="events, not"):
+        check_sink(lambda: Halting(takes_back=False), lines, outage=outage)

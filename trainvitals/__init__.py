@@ -20,11 +20,14 @@ _HOMES = {
     "LoaderEvent": "pipeline.events",
     "MetricsEvent": "pipeline.events",
     "ModelEvent": "pipeline.events",
+    "Probe": "pipeline.plugins",
+    "Recorder": "sources.training.recorder",
     "Run": "pipeline.plugins",
     "RunEvent": "pipeline.events",
     "Sink": "pipeline.plugins",
     "Source": "pipeline.plugins",
     "StepEvent": "pipeline.events",
+    "TrainerInfo": "placement",
     "VitalsLogger": "logger.csv_logger",
     "VitalsMonitor": "integrations.lightning.monitor",
     "get_model_size_mb": "sources.model.source",
@@ -43,11 +46,14 @@ __all__ = [
     "LoaderEvent",
     "MetricsEvent",
     "ModelEvent",
+    "Probe",
+    "Recorder",
     "Run",
     "RunEvent",
     "Sink",
     "Source",
     "StepEvent",
+    "TrainerInfo",
     "VitalsLogger",
     "VitalsMonitor",
     "get_model_size_mb",
@@ -72,8 +78,10 @@ if TYPE_CHECKING:
         StepEvent,
     )
     from trainvitals.pipeline.faults import ConfigError
-    from trainvitals.pipeline.plugins import Run, Sink, Source
+    from trainvitals.pipeline.plugins import Probe, Run, Sink, Source
+    from trainvitals.placement import TrainerInfo
     from trainvitals.sources.model.source import get_model_size_mb, model_size
+    from trainvitals.sources.training.recorder import Recorder
 else:
 
     def __getattr__(name: str) -> Any:

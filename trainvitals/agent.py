@@ -2,28 +2,28 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import anyio
 
-from trainvitals.integrations.loop.steps import PlainLoop
+from trainvitals.integrations.loop.steps import PlainLoops, Steps, steps_of
 from trainvitals.pipeline.config.loader import ConfigSource
 from trainvitals.pipeline.events import Event, Stage
 from trainvitals.pipeline.faults import Faults
-from trainvitals.pipeline.rundir.claim import claim
-from trainvitals.pipeline.rundir.launch import Launch, detect_launch, parent_process
+from trainvitals.placement import TrainerInfo, start_session
 from trainvitals.session import Session
+from trainvitals.sinks.loggers import LoggersSink
+from trainvitals.sources.training.recorder import Recorder
 from trainvitals.wiring import configure
 
 T = TypeVar("T")
 
 
 class Agent:
-    """Records a run. Use it with `with`, with `async with`, or with `start` and `close`.
+    """The telemetry agent. Use it with `with`, with `async with`, or with `start` and `close`.
 
     `config` is a path, the name of a shipped configuration, a dict of the YAML's shape, or None
     for the defaults. `dir` overrides `run.dir`. A mistake in either raises ConfigError here or in
@@ -36,7 +36,6 @@ class Agent:
         self._arguments = config, dir
         self._config = configure(config, dir)
         self._session: Session | None = None
-        self._loop: PlainLoop | None = None
         self._is_copy = False
         self._handling_at_start: BaseException | None = None
         self._hidden_from_compiler = False
@@ -48,75 +47,76 @@ class Agent:
         """The run directory, once it is known."""
         return self._session.runtime.place.root if self._session else self._config.dir
 
-    def start(self) -> "Agent":
-        """Starts recording, unless it already is. After `close`, begins a new attempt."""
+    @property
+    def recorder(self) -> Recorder:
+        """The Recorder of the current attempt. Asking for it starts a new agent."""
+        session = self._recording()
+        return Recorder() if session is None else session.recorder
+
+    def start(self, info: TrainerInfo | None = None) -> "Agent":
+        """Starts recording, unless it already is. After `close`, begins a new attempt.
+
+        An integration passes `info`. Without it, the ranks are read from the environment.
+        """
         if self._session is None or self._session.closed:
-            launch, root = _launch(), self.dir
-            announced = root if self._session else None
-            session = Session(
-                self._config, launch, lambda: claim(launch, root), announced=announced
-            )
-            loop = PlainLoop(session.timer, session.shared, session.metrics.queue.poll)
-            session.before_close = lambda error: loop.close(failed=error is not None)
-            self._session, self._loop, self._is_copy = session, loop, False
+            self._session = start_session(self._config, info, self.dir if self._session else None)
+            self._is_copy = False
             self._handling_at_start = sys.exc_info()[1]
             self._hide_from_compiler()
         return self
 
-    def close(self) -> None:
-        """Writes what is left and stops. It happens by itself when the program exits."""
+    def close(self, error: BaseException | None = None) -> None:
+        """Writes what is left and stops. It happens by itself when the program exits.
+
+        `error` is what ended the run. By default, it is the exception being handled, if any.
+        """
         if self._session is not None:
-            error = sys.exc_info()[1]  # set if this is a `finally` or an `except` around the run
-            self._session.close(None if error is self._handling_at_start else error)
+            handling = sys.exc_info()[1]  # set in a `finally` or an `except` around the run
+            self._session.close(
+                error or (None if handling is self._handling_at_start else handling)
+            )
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Records numbers, text, and one-element tensors or arrays, as they are now."""
-        session = self._session
-        if (session is None or session.closed) and (session := self._recording()) is None:
-            return
-        try:
-            shared = session.shared
-            if step is None:
-                step = shared.step
-            elif shared.last_batch is None and session.timer.batch is None and type(step) is int:
-                shared.step = step  # with no batches to count, these steps are the x-axis
-            session.metrics.log(values, step)
-        except Exception as error:
-            session.shared.faults.survived("log", error)
+        self.recorder.log(values, step)
 
     def publish(self, event: Event) -> None:
         """Sends any event to the sinks, from any thread."""
         if (session := self._recording()) is not None:
-            try:
-                session.runtime.publish(event, block=True)
-            except Exception as error:
-                session.shared.faults.survived("publish", error)
+            with session.runtime.faults.surviving("publish"):
+                session.runtime.publish(event, block=True, origin="program")
 
     def flush(self) -> None:
         """Returns once the healthy sinks have written everything so far."""
         if self._session is not None:
             self._session.flush()
 
+    def send_readings(self, loggers: Iterable[Any], step: int, *, flush: bool = False) -> None:
+        """Gives what a `loggers` sink has gathered to objects that have Lightning's `log_metrics`.
+
+        With `flush`, it first waits for the sink to have everything so far.
+        """
+        workers = () if self._session is None else self._session.runtime.bus.sink_workers
+        for sink in [worker.sink for worker in workers if type(worker.sink) is LoggersSink]:
+            if flush:
+                self.flush()
+            self.recorder.guard(sink.forward)(loggers, step)
+
     def watch(self, model: Any, optimizer: Any = None) -> None:
         """Records a model's size, and splits batches into forward, backward and optimizer time.
 
         `optimizer` is one optimizer or a list of them.
         """
-        session = self._recording()
-        if session is None or self._loop is None:
-            return
-        self._hide_from_compiler()
-        several = isinstance(optimizer, list | tuple)
-        optimizers = list(optimizer) if several else [] if optimizer is None else [optimizer]
-        try:
-            self._loop.watch(model, optimizers, session.watch_model(model, optimizers))
-        except Exception as error:
-            session.shared.faults.survived("watch", error)
+        if (session := self._recording()) is not None:
+            self._hide_from_compiler()
+            several = isinstance(optimizer, list | tuple)
+            optimizers = list(optimizer) if several else [] if optimizer is None else [optimizer]
+            session.recorder.guard(session.loops.watch)(model, optimizers)
 
     def steps(
         self, loader: Iterable[T], stage: Stage | None = None, *, first_step: int | None = None
-    ) -> "Steps[T]":
-        """Yields the loader's batches and times each. Every pass over the result is an epoch.
+    ) -> Steps[T]:
+        """Stands in for the loader, and times each batch. Every pass over the result is an epoch.
 
         `stage` is train, val, test or predict. Left out, it is val inside another `steps` loop or
         under `torch.no_grad()`, and otherwise train. `first_step` continues a resumed run's count.
@@ -126,7 +126,7 @@ class Agent:
                 "steps", f"the stage must be one of {get_args(Stage)}, not {stage!r}"
             )
             stage = "val" if str(stage).lower().startswith(("val", "eval")) else None
-        return Steps(self, loader, stage, first_step)
+        return steps_of(loader, self._plain_loops, stage, first_step)
 
     def __enter__(self) -> "Agent":
         return self.start()
@@ -152,6 +152,11 @@ class Agent:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (*self._arguments, self._session is not None)
 
+    def _plain_loops(self) -> PlainLoops | None:
+        self._hide_from_compiler()
+        session = self._recording()
+        return None if session is None else session.loops
+
     def _recording(self) -> Session | None:
         """The open session. First use starts one, so that nothing is lost."""
         if self._session is None and not self._is_copy:
@@ -171,66 +176,13 @@ class Agent:
         compiler = getattr(sys.modules.get("torch"), "compiler", None)
         if compiler is not None and not self._hidden_from_compiler:
             self._hidden_from_compiler = True
-            try:
+            with self._faults.surviving("agent"):  # this imports the compiler, which can be broken
                 vars(self).update(
                     log=compiler.disable(self.log), publish=compiler.disable(self.publish)
                 )
-            except Exception as error:  # this imports the compiler, which can be broken
-                self._faults.survived("agent", error)
-
-
-class Steps(Generic[T]):
-    """What `Agent.steps` returns. It has the loader's length and attributes."""
-
-    def __init__(
-        self, agent: Agent, loader: Iterable[T], stage: Stage | None, first_step: int | None
-    ) -> None:
-        self._agent = agent
-        self._loader = loader
-        self._stage = stage
-        self._first_step = first_step
-        self._by_next: Iterator[T] | None = None
-
-    def __iter__(self) -> Iterator[T]:
-        self._agent._hide_from_compiler()
-        if self._agent._recording() is None or self._agent._loop is None:
-            return iter(self._loader)
-        first_step, self._first_step = self._first_step, None
-        return self._agent._loop.batches(self._loader, self._stage, first_step)
-
-    def __next__(self) -> T:
-        self._by_next = self._by_next or iter(self)
-        return next(self._by_next)
-
-    def __len__(self) -> int:
-        return len(self._loader)  # type: ignore[arg-type]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)
 
 
 def _unpickled(config: ConfigSource, dir: str | os.PathLike[str] | None, started: bool) -> Agent:
     agent = Agent(config, dir=dir)
     agent._is_copy = started
     return agent
-
-
-def _launch() -> Launch:
-    """The environment's word, unless a process group, as from `mp.spawn`, knows better."""
-    launch = detect_launch()
-    torch = sys.modules.get("torch")
-    if torch is None or not (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    ):
-        return launch
-    rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    # Every rank must derive the launch's name from the same facts, whatever its environment holds.
-    facts = {"MASTER_PORT": parent_process(), **os.environ}
-    facts |= {"RANK": str(rank), "WORLD_SIZE": str(world_size)}
-    local_rank, on_node = launch.local_rank, launch.local_world_size
-    if (rank, world_size) != (launch.rank, launch.world_size):
-        on_node = min(world_size, torch.cuda.device_count() or world_size)
-        local_rank = rank % on_node
-    return replace(detect_launch(facts), local_rank=local_rank, local_world_size=on_node)

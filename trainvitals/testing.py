@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import anyio
@@ -17,12 +18,14 @@ from trainvitals.pipeline.workers.worker import fulfil, outcome
 
 __all__ = ["MemorySink", "check_sink", "sample_events"]
 
+_Outage = Callable[[Path], AbstractContextManager[object]] | None
+
 _ATTEMPT_TIMEOUT_S = 30.0
 _AWKWARD_TEXT = '=1+1, "quoted" \\ <b>损失</b>\n\'; DROP TABLE events; --'
 
 
 class MemorySink(Sink):
-    """Keeps what it is given. Pass one in a dict: `Agent({"sinks": {"memory": sink}})`."""
+    """A sink that keeps its events in a list: `Agent({"sinks": {"memory": sink}})`."""
 
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -32,6 +35,8 @@ class MemorySink(Sink):
 
 
 class _UnknownEvent(Event, tag="sample.reading", frozen=True, kw_only=True):
+    """A plugin's own kind of event."""
+
     value: float
     label: str
 
@@ -80,7 +85,10 @@ def sample_events() -> list[Event]:
 
 
 def check_sink(
-    make_sink: Callable[[], Sink], count_written: Callable[[Path], int] | None = None
+    make_sink: Callable[[], Sink],
+    count_written: Callable[[Path], int] | None = None,
+    *,
+    outage: Callable[[Path], AbstractContextManager[object]] | None = None,
 ) -> None:
     """Raises AssertionError unless the sink behaves as the pipeline needs it to.
 
@@ -88,6 +96,10 @@ def check_sink(
     attempts in one scratch folder: the sample events, none at all, and a large batch.
     `count_written`, given that folder, says how many events it holds; with it, losing or doubling
     events fails too.
+
+    As in the pipeline, a batch whose `write` raises is written again. `outage`, given the folder,
+    returns a `with` block in which writing fails; each batch is first tried inside one. Last, the
+    sink must take a batch that it has already written, as it would after a time-out.
     """
     attempts = [[[event] for event in sample_events()], [], [sample_events() * 100]]
     with tempfile.TemporaryDirectory() as scratch:
@@ -96,16 +108,17 @@ def check_sink(
             sink = make_sink()
             if not isinstance(sink, Sink):
                 raise AssertionError(f"{type(sink).__name__} is not a trainvitals.Sink")
-            _on_its_own_thread(sink, Run(dir=folder, attempt=number), batches)
+            _on_its_own_thread(sink, Run(dir=folder, attempt=number), batches, outage)
             expected += sum(map(len, batches))
             if count_written is not None and (found := count_written(folder)) != expected:
                 raise AssertionError(f"after attempt {number}: {found} events, not {expected}")
+        _on_its_own_thread(make_sink(), Run(dir=folder, attempt=3), [sample_events()] * 2, None)
 
 
-def _on_its_own_thread(sink: Sink, run: Run, batches: list[list[Event]]) -> None:
+def _on_its_own_thread(sink: Sink, run: Run, batches: list[list[Event]], outage: _Outage) -> None:
     earlier = set(threading.enumerate())
     result: Future[None] = Future()
-    arguments = (result, anyio.run, _one_attempt, sink, run, batches)
+    arguments = (result, anyio.run, _one_attempt, sink, run, batches, outage)
     thread = threading.Thread(target=fulfil, args=arguments, daemon=True)
     thread.start()
     thread.join(_ATTEMPT_TIMEOUT_S)
@@ -118,14 +131,21 @@ def _on_its_own_thread(sink: Sink, run: Run, batches: list[list[Event]]) -> None
             raise AssertionError(f"close() left the thread {other.name}, which would block exit")
 
 
-async def _one_attempt(sink: Sink, run: Run, batches: list[list[Event]]) -> None:
+async def _one_attempt(sink: Sink, run: Run, batches: list[list[Event]], outage: _Outage) -> None:
     doing = f"open() in attempt {run.attempt}"
     try:
         await outcome(sink.open(run))
         for batch in batches:
             doing = f"write() of {batch[0]!r}" if len(batch) == 1 else "write() of a large batch"
             before = repr(batch)
-            await outcome(sink.write(batch))
+            with outage(run.dir) if outage else nullcontext():
+                try:
+                    await outcome(sink.write(batch))
+                    written = True
+                except Exception:
+                    written = False
+            if not written:
+                await outcome(sink.write(batch))
             if repr(batch) != before:
                 raise ValueError("it changed the events, which other sinks share")
         doing = f"close() after {len(batches)} writes"

@@ -5,18 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainvitals.pipeline.config.loader import Config, ConfigSource, load_config
-from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE, DIR_VARIABLE
 from trainvitals.sinks.jsonl import JsonlSink
-from trainvitals.sources.training.recorder import BatchSource
 
 
 def configure(source: ConfigSource, dir: str | os.PathLike[str] | None) -> Config:
     """Under `trainvitals run`, its configuration and folder fill in what the script left out."""
-    try:
-        config = load_config(os.environ.get(CONFIG_VARIABLE) if source is None else source, dir)
-    except ConfigError as error:  # the mistake is in the user's file, and our frames bury it
-        raise error.with_traceback(None) from error.__cause__
+    config = load_config(os.environ.get(CONFIG_VARIABLE) if source is None else source, dir)
     watched = os.environ.get(DIR_VARIABLE)
     if watched and dir is None and (source is None or config.dir is None):
         return replace(config, dir=Path(watched))
@@ -32,7 +27,7 @@ def gaps_for_report(config: Config) -> list[str]:
     ]
     if not records:
         return ["no jsonl sink writes to the run directory, so `trainvitals report` cannot read it"]
-    if not any(issubclass(entry.cls, BatchSource) for entry in config.sources):
+    if config.batch_timing is None:
         return ["there is no batch source, so `trainvitals report` will have no step events"]
     if not records[0].takes("step"):
         return [

@@ -26,8 +26,8 @@ _HARMLESS_TAGS = {"str", "int", "float", "bool", "null", "map", "seq"}
 
 
 @dataclass(frozen=True)
-class Node:
-    """A value: a dict or list of nodes, or a leaf."""
+class ConfigNode:
+    """A value in a configuration, with its place: a dict or list of nodes, or a leaf."""
 
     value: Any
     file: str
@@ -57,7 +57,7 @@ class Node:
         return "nothing" if self.value is None else repr(self.value)[:60]
 
 
-Entries = dict[str, Node]
+Entries = dict[str, ConfigNode]
 
 
 def suggestion(name: str, known: list[str]) -> str:
@@ -66,23 +66,23 @@ def suggestion(name: str, known: list[str]) -> str:
     return f"; choose from {', '.join(sorted(known))}" if known else "; there are none"
 
 
-def _collection(value: Entries | list[Node], start: Node, key: str) -> Node:
+def _collection(value: Entries | list[ConfigNode], start: ConfigNode, key: str) -> ConfigNode:
     children = list(value.values() if isinstance(value, dict) else value)
     size = 1 + sum(child.size for child in children)
     depth = 1 + max((child.depth for child in children), default=0)
     if size > _MOST_VALUES:
         raise start.error(key, f"more than {_MOST_VALUES:,} values once aliases are expanded")
     _check_depth(depth, start)
-    return Node(value, start.file, start.line, size=size, depth=depth)
+    return ConfigNode(value, start.file, start.line, size=size, depth=depth)
 
 
-def _check_depth(depth: int, node: Node) -> None:
+def _check_depth(depth: int, node: ConfigNode) -> None:
     if depth > _DEEPEST:
         raise node.error("", f"nested more than {_DEEPEST} levels deep")
 
 
-def from_python(value: Any, file: str = "config", depth: int = 0) -> Node:
-    here = Node(value, file)
+def from_python(value: Any, file: str = "config", depth: int = 0) -> ConfigNode:
+    here = ConfigNode(value, file)
     _check_depth(depth, here)
     if isinstance(value, Mapping):
         entries = {str(name): from_python(item, file, depth + 1) for name, item in value.items()}
@@ -92,7 +92,7 @@ def from_python(value: Any, file: str = "config", depth: int = 0) -> Node:
     return here
 
 
-def from_file(path: Path, file: str) -> Node:
+def from_file(path: Path, file: str) -> ConfigNode:
     text = _read(path, file)
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
@@ -143,7 +143,7 @@ def plain_value(text: str) -> Any:
 
 
 class _Composer:
-    """Builds nodes from the parser's events, so no tag ever constructs an object."""
+    """A builder of nodes from the parser's events, so that no tag ever constructs an object."""
 
     def __init__(self, events: Iterator[Any], file: str) -> None:
         self._events = events
@@ -151,8 +151,8 @@ class _Composer:
         self._anchors: Entries = {}
         self._seen = 0
 
-    def document(self) -> Node:
-        root = Node(None, self._file, 1)
+    def document(self) -> ConfigNode:
+        root = ConfigNode(None, self._file, 1)
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
                 node = self._node(next(self._events), "", 0)
@@ -161,8 +161,8 @@ class _Composer:
                 root = node if root.value is None else root
         return root
 
-    def _node(self, event: Any, key: str, depth: int) -> Node:
-        here = Node(None, self._file, event.start_mark.line + 1)
+    def _node(self, event: Any, key: str, depth: int) -> ConfigNode:
+        here = ConfigNode(None, self._file, event.start_mark.line + 1)
         _check_depth(depth, here)
         self._seen += 1
         if self._seen > 2 * _MOST_VALUES:
@@ -180,9 +180,9 @@ class _Composer:
             items = [self._node(item, key, depth + 1) for item in self._until_end()]
             node = _collection(items, here, key)
         elif tag == "str" or (event.style and not tag):
-            node = Node(event.value, here.file, here.line)
+            node = ConfigNode(event.value, here.file, here.line)
         else:
-            node = Node(plain_value(event.value), here.file, here.line, text=event.value)
+            node = ConfigNode(plain_value(event.value), here.file, here.line, text=event.value)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
@@ -203,7 +203,7 @@ class _Composer:
                     key, f'"{name}" is given twice; first on line {entries[name].line}'
                 )
             node = self._node(next(self._events), f"{key}.{name}".lstrip("."), depth + 1)
-            entries[name] = Node(
+            entries[name] = ConfigNode(
                 node.value, node.file, label.line, node.text, node.size, node.depth
             )
         merged = entries.pop("<<", None)

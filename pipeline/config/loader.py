@@ -10,13 +10,13 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from trainvitals.pipeline.config.document import Node, from_file, from_python, suggestion
-from trainvitals.pipeline.config.options import Reader, local_path
-from trainvitals.pipeline.config.registry import find_plugin
+from trainvitals.pipeline.config.document import ConfigNode, from_file, from_python, suggestion
+from trainvitals.pipeline.config.options import OptionReader, local_path
+from trainvitals.pipeline.config.registry import BATCH_TIMING, find_plugin
 from trainvitals.pipeline.events import BUILT_IN_KINDS, is_plugin_kind
 from trainvitals.pipeline.faults import ConfigError, describe
 from trainvitals.pipeline.file_sink import FileSink
-from trainvitals.pipeline.plugins import HookSource, Plugin, Sink, Source
+from trainvitals.pipeline.plugins import Plugin, Sink, Source
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 WhenFull = Literal["wait", "drop_oldest"]
@@ -31,7 +31,7 @@ class Entry(Generic[P]):
 
     name: str
     key: str
-    node: Node
+    node: ConfigNode
     cls: type[P]
     instance: P | None = None
     options: dict[str, Any] = field(default_factory=dict)
@@ -46,11 +46,15 @@ class Entry(Generic[P]):
 
 @dataclass(frozen=True, kw_only=True)
 class SourceEntry(Entry[Source]):
+    """A configured source."""
+
     interval: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SinkEntry(Entry[Sink]):
+    """A configured sink, with its queue's settings."""
+
     inputs: frozenset[str] | None = None
     max_events: int = 16_384
     when_full: WhenFull = "drop_oldest"
@@ -59,18 +63,31 @@ class SinkEntry(Entry[Sink]):
     @classmethod
     def internal(cls, name: str, sink: Sink, **settings: Any) -> "SinkEntry":
         """A sink that trainvitals adds on its own account."""
-        node = Node(None, "trainvitals")
+        node = ConfigNode(None, "trainvitals")
         return cls(name=name, key=name, node=node, cls=type(sink), instance=sink, **settings)
 
     def takes(self, kind: str) -> bool:
         return self.inputs is None or kind in self.inputs
 
 
+@dataclass(frozen=True)
+class BatchTiming:
+    """The Recorder's options, which the configuration lists among the sources as `batch`.
+
+    `gpu_timing` puts two CUDA events on the stream for each batch.
+    """
+
+    gpu_timing: bool = True
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """A whole configuration, checked."""
+
     dir: Path | None = None
     close_timeout: float = 20.0
     summary: bool = True
+    batch_timing: BatchTiming | None = None
     sources: tuple[SourceEntry, ...] = ()
     sinks: tuple[SinkEntry, ...] = ()
     substituted: frozenset[str] = frozenset()  # must never reach the run directory
@@ -117,6 +134,13 @@ def run_folder(value: str | os.PathLike[str]) -> Path:
 
 def load_config(source: ConfigSource, dir: str | os.PathLike[str] | None = None) -> Config:
     """`dir` overrides `run.dir`."""
+    try:
+        return _load(source, dir)
+    except ConfigError as error:  # the mistake is in the user's file, and our frames bury it
+        raise error.with_traceback(None) from error.__cause__
+
+
+def _load(source: ConfigSource, dir: str | os.PathLike[str] | None) -> Config:
     nearby = [Path.cwd()]
     if source is None or isinstance(source, Mapping):
         root = from_python(source)
@@ -130,11 +154,13 @@ def load_config(source: ConfigSource, dir: str | os.PathLike[str] | None = None)
 
 
 class _Loader:
+    """The reader of one configuration's sections."""
+
     def __init__(self, nearby: list[Path]) -> None:
         self._nearby = nearby
-        self._read = Reader()
+        self._read = OptionReader()
 
-    def config(self, root: Node, folder: Path | None) -> Config:
+    def config(self, root: ConfigNode, folder: Path | None) -> Config:
         given = root.entries("", ["run", "sources", "sinks"], "section")
         if not given.keys() >= {"sources", "sinks"}:
             given = {**from_file(shipped_configs()["default"], "default").value, **given}
@@ -153,7 +179,13 @@ class _Loader:
             settings["close_timeout"] = self._read.seconds(node, "run.close_timeout", positive=True)
         if node := run.get("summary"):
             settings["summary"] = self._read.value(node, "run.summary", bool)
-        sources = [self._source(*item) for item in given["sources"].entries("sources").items()]
+        sources = []
+        for name, node in given["sources"].entries("sources").items():
+            if self._type_name(f"sources.{name}", name, node) == BATCH_TIMING:
+                options = self._read.keywords(BatchTiming, node, f"sources.{name}", ["type"])
+                settings["batch_timing"] = BatchTiming(**options)
+            else:
+                sources.append(self._source(name, node))
         sinks = [self._sink(*item) for item in given["sinks"].entries("sinks").items()]
         return Config(
             sources=tuple(sources),
@@ -162,13 +194,21 @@ class _Loader:
             **settings,
         )
 
-    def _check_folder(self, folder: Path, node: Node, key: str) -> None:
+    def _check_folder(self, folder: Path, node: ConfigNode, key: str) -> None:
         try:
             check_writable(folder)
         except ValueError as error:
             raise node.error(key, str(error)) from None
 
-    def _plugin(self, section: str, name: str, node: Node, reserved: list[str]) -> dict[str, Any]:
+    def _type_name(self, key: str, name: str, node: ConfigNode) -> object:
+        if isinstance(node.value, bool | Plugin):
+            return None
+        chosen = node.entries(key).get("type", replace(node, value=name))
+        return isinstance(chosen.value, str) and self._read.value(chosen, f"{key}.type", str)
+
+    def _plugin(
+        self, section: str, name: str, node: ConfigNode, reserved: list[str]
+    ) -> dict[str, Any]:
         key, base = f"{section}.{name}", Sink if section == "sinks" else Source
         if isinstance(node.value, Plugin):
             node = replace(node, value={"type": node})
@@ -191,8 +231,6 @@ class _Loader:
         if inspect.isabstract(cls):
             missing = ", ".join(sorted(cls.__abstractmethods__))
             raise chosen.error(key, f"{cls.__name__} lacks the method {missing}")
-        if issubclass(cls, HookSource):
-            reserved = ["type"]
         if instance is None:
             options = self._read.keywords(cls, node, key, reserved)
         else:
@@ -207,7 +245,7 @@ class _Loader:
             "options": options,
         }
 
-    def _source(self, name: str, node: Node) -> SourceEntry:
+    def _source(self, name: str, node: ConfigNode) -> SourceEntry:
         entry = SourceEntry(**self._plugin("sources", name, node, ["type", "interval"]))
         given = entry.node.entries(entry.key).get("interval")
         if given is None:
@@ -217,7 +255,7 @@ class _Loader:
             raise given.error(f"{entry.key}.interval", "must be at least 1ms")
         return replace(entry, interval=interval)
 
-    def _sink(self, name: str, node: Node) -> SinkEntry:
+    def _sink(self, name: str, node: ConfigNode) -> SinkEntry:
         entry = SinkEntry(**self._plugin("sinks", name, node, ["type", "inputs", "buffer"]))
         given, key = entry.node.entries(entry.key), entry.key
         settings: dict[str, Any] = {"when_full": "wait"} if issubclass(entry.cls, FileSink) else {}
@@ -231,7 +269,7 @@ class _Loader:
                 settings[option] = self._read.value(value, f"{key}.buffer.{option}", types[option])
         return replace(entry, **settings)
 
-    def _kinds(self, node: Node, key: str) -> frozenset[str]:
+    def _kinds(self, node: ConfigNode, key: str) -> frozenset[str]:
         if not isinstance(node.value, list) or not node.value:
             raise node.error(key, "expected a list of event kinds, such as [step, gpu]")
         kinds = [self._read.value(item, key, str) for item in node.value]

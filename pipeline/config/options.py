@@ -10,13 +10,13 @@ from typing import Any
 
 import msgspec
 
-from trainvitals.pipeline.config.document import Entries, Node, plain_value, suggestion
+from trainvitals.pipeline.config.document import ConfigNode, Entries, plain_value, suggestion
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\}|\$\{")
 _DURATION = re.compile(r"(.+?) *(us|ms|s|sec|m|min|h)?")
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "m": 60, "min": 60, "h": 3600}
 _LONGEST_S = 1e9
-_DURATION_ENDINGS = ("_s", "interval", "timeout")
+_DURATION_NAME = re.compile(r"(?<![._]per)_s$|(?<![._]per_)(interval|timeout)$")  # not a rate
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 _REMOTE = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)(://|:/|::)")
 
@@ -62,13 +62,13 @@ def _annotation(cls: type, parameter: inspect.Parameter) -> Any:
         return Any
 
 
-class Reader:
-    """Turns nodes into values, and remembers what it took from the environment."""
+class OptionReader:
+    """A reader of options' values, which remembers what it took from the environment."""
 
     def __init__(self) -> None:
         self.substituted: set[str] = set()
 
-    def _substitute(self, node: Node, key: str) -> str:
+    def _substitute(self, node: ConfigNode, key: str) -> str:
         def replacement(match: re.Match[str]) -> str:
             name, default = match.groups()
             if match.group() == "$${":
@@ -85,7 +85,7 @@ class Reader:
 
         return _VARIABLE.sub(replacement, node.value)
 
-    def _plain(self, node: Node, key: str) -> Any:
+    def _plain(self, node: ConfigNode, key: str) -> Any:
         if isinstance(node.value, dict):
             return {name: self._plain(item, f"{key}.{name}") for name, item in node.value.items()}
         if isinstance(node.value, list):
@@ -94,7 +94,7 @@ class Reader:
             return os.fspath(node.value)
         return self._substitute(node, key) if isinstance(node.value, str) else node.value
 
-    def value(self, node: Node, key: str, annotation: Any) -> Any:
+    def value(self, node: ConfigNode, key: str, annotation: Any) -> Any:
         value = self._plain(node, key)
         if annotation is Any:
             return value
@@ -102,7 +102,7 @@ class Reader:
             value = value if isinstance(value, str) else node.text  # a folder may be named 007
         if _mentions(annotation, bool) and node.text:
             value = _SWITCHES.get(node.text.lower(), value)
-        if key.endswith(_DURATION_ENDINGS) and _mentions(annotation, float) and value is not None:
+        if _DURATION_NAME.search(key) and _mentions(annotation, float) and value is not None:
             value = self.seconds(node, key)
         try:
             # Quoted text, and all that comes from the environment, may stand for a number.
@@ -119,7 +119,7 @@ class Reader:
         except TypeError:  # an annotation that msgspec cannot check, such as `str | Path`
             return value
 
-    def seconds(self, node: Node, key: str, *, positive: bool = False) -> float:
+    def seconds(self, node: ConfigNode, key: str, *, positive: bool = False) -> float:
         value, scale = self._plain(node, key), 1.0
         if isinstance(value, str) and (match := _DURATION.fullmatch(value.strip())):
             value, scale = plain_value(match.group(1)), _SECONDS.get(match.group(2), 1.0)
@@ -131,7 +131,9 @@ class Reader:
             raise node.error(key, f"{node.sort()} is not a usable length of time")
         return value * scale
 
-    def keywords(self, cls: type, entry: Node, key: str, reserved: list[str]) -> dict[str, Any]:
+    def keywords(
+        self, cls: type, entry: ConfigNode, key: str, reserved: list[str]
+    ) -> dict[str, Any]:
         """The constructor's arguments. `reserved` names belong to the pipeline."""
         parameters = inspect.signature(cls).parameters.values()
         named = {

@@ -6,8 +6,8 @@ import socket
 import time
 from collections.abc import Callable
 
-from trainvitals.pipeline.faults import say
-from trainvitals.pipeline.plugins import Shared
+from trainvitals.pipeline.faults import Faults, say
+from trainvitals.pipeline.plugins import Progress
 from trainvitals.pipeline.rundir import record
 from trainvitals.pipeline.rundir.claim import ClaimedFolder
 from trainvitals.pipeline.rundir.launch import Launch
@@ -17,18 +17,19 @@ from trainvitals.pipeline.workers.worker import Worker
 
 
 class Heartbeat(Worker):
-    """On its own thread, since any call to a network file system can hang."""
+    """The thread that keeps a folder's claim and record fresh. A network file system can hang."""
 
     def __init__(
         self,
         place: ClaimedFolder,
-        shared: Shared,
+        progress: Progress,
+        faults: Faults,
         on_beat: Callable[[], None],
         on_lost: Callable[[], None],
     ) -> None:
-        super().__init__("run directory", shared.faults, self)
+        super().__init__("run directory", faults)
         self._place = place
-        self._shared = shared
+        self._progress = progress
         self._on_beat = on_beat
         self._on_lost = on_lost
         self._record: RunRecord | None = None
@@ -61,7 +62,7 @@ class Heartbeat(Worker):
             attempts=[*(earlier.attempts if earlier else ()), attempt],
         )
         self._unwritten = True
-        self._guarded(self._update_record)
+        self._update_record()
 
     def record_end(self, status: str | None) -> None:
         if self._record is not None:
@@ -75,25 +76,23 @@ class Heartbeat(Worker):
             await self._nap(BEAT_S)
             if self._stopping:
                 break
-            if self._guarded(self._place.ownership.beat) is False:
-                say(f"another process has taken over {self._place.dir}; this one stops recording")
-                self._on_lost()
-                return
-            self._guarded(self._update_record)
-            self._guarded(self._on_beat)
-        self._guarded(self._update_record)
-        self._guarded(self._place.ownership.release)
-
-    def _guarded(self, chore: Callable[[], object]) -> object:
-        try:
-            return chore()
-        except Exception as error:
-            self._faults.survived(self.name, error)
-            return None
+            with self._faults.surviving(self.name):
+                if not self._place.ownership.beat():
+                    say(f"another process has taken over {self._place.dir}; recording stops")
+                    self._on_lost()
+                    return
+            self._update_record()
+            with self._faults.surviving(self.name):
+                self._on_beat()
+        self._update_record()
+        with self._faults.surviving(self.name):
+            self._place.ownership.release()
 
     def _update_record(self) -> None:
-        gpus = [gpu.name for _, gpu in sorted(self._shared.gpus.copy().items()) if gpu.name]
+        polls = sorted(self._progress.gpus.copy().items())
+        gpus = [gpu.name for _, (gpu, _) in polls if gpu.name]
         if self._record is not None and (self._unwritten or gpus != self._gpus):
-            self._record.hardware.gpus = gpus
-            record.write_record(self._place.dir, self._record)
-            self._gpus, self._unwritten = gpus, False
+            with self._faults.surviving(self.name):
+                self._record.hardware.gpus = gpus
+                record.write_record(self._place.dir, self._record)
+                self._gpus, self._unwritten = gpus, False

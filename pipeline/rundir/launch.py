@@ -29,10 +29,13 @@ _SLURM_FACTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
+    """This process's place in its job."""
+
     rank: int = 0
     local_rank: int = 0
     world_size: int = 1
     local_world_size: int = 1
+    node_devices: tuple[int, ...] | None = None  # the CUDA ordinals that a Trainer uses here
     name: str | None = None  # the same for ranks started together, and safe as a folder name
     parent: str | None = None
     restarts: int = 0

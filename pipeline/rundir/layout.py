@@ -13,7 +13,7 @@ LAUNCHER_PREFIX = "launcher_"
 
 
 class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """One stay of one process in a folder."""
+    """The record of one attempt of one process."""
 
     attempt: int
     host: str
@@ -29,7 +29,9 @@ class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
     slurm: dict[str, str] = {}  # job_id, job_name, array_task_id, step_id, partition, nodes, ...
 
 
-class Hardware(msgspec.Struct, kw_only=True, omit_defaults=True):
+class MachineRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The machine that a process ran on."""
+
     cpu: str | None = None
     cpus: int | None = None
     memory_bytes: int | None = None
@@ -40,12 +42,14 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """`run.json`. Every rank's folder and every launcher's has its own."""
 
     format_version: int
-    hardware: Hardware = msgspec.field(default_factory=Hardware)
+    hardware: MachineRecord = msgspec.field(default_factory=MachineRecord)
     software: dict[str, str] = {}  # trainvitals, python, platform, torch, cuda, lightning
     attempts: list[Attempt] = []
 
 
 class _Version(msgspec.Struct):
+    """The one field that every format has."""
+
     format_version: int
 
 

@@ -20,10 +20,12 @@ _LOOK_AGAIN_S = 0.05
 
 
 class FolderBusy(ConfigError):
-    """Another live process writes to the folder."""
+    """The error for a folder that another live process writes to."""
 
 
 class Owner(msgspec.Struct, kw_only=True, frozen=True):
+    """The process that writes to a folder, as its claim file describes it."""
+
     token: str
     host: str
     pid: int
@@ -76,7 +78,7 @@ def is_live(folder: Path) -> bool:
 
 
 class Ownership:
-    """Claims an existing folder, or raises FolderBusy."""
+    """A claim on an existing folder. Making one can raise FolderBusy."""
 
     def __init__(self, folder: Path, *, job: str | None = None, restarts: int = 0) -> None:
         self._folder = folder

@@ -14,7 +14,7 @@ from trainvitals.pipeline.rundir.layout import (
     FORMAT_VERSION,
     RECORD_FILE,
     Attempt,
-    Hardware,
+    MachineRecord,
     RunRecord,
     format_version_of,
 )
@@ -58,8 +58,8 @@ def _processor() -> str:
     return platform.machine()
 
 
-def hardware() -> Hardware:
-    return Hardware(
+def hardware() -> MachineRecord:
+    return MachineRecord(
         cpu=_processor(), cpus=os.cpu_count(), memory_bytes=psutil.virtual_memory().total
     )
 

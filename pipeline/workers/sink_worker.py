@@ -4,10 +4,11 @@ import math
 import threading
 import time
 from collections import deque
+from dataclasses import replace
 
 from trainvitals.pipeline.config.loader import SinkEntry
 from trainvitals.pipeline.events import Event, HealthEvent
-from trainvitals.pipeline.faults import ConfigError, describe
+from trainvitals.pipeline.faults import ConfigError, Faults, describe
 from trainvitals.pipeline.plugins import Run, Sink
 from trainvitals.pipeline.workers.worker import Worker, outcome
 
@@ -23,14 +24,16 @@ _this_thread = threading.local()
 
 
 def note_progress() -> None:
-    """Lets a built-in sink show, during one long call, that it is not stuck."""
+    """Lets a sink show, during one long call, that it is not stuck."""
     if (worker := getattr(_this_thread, "worker", None)) is not None:
         worker.busy_since = time.monotonic()
 
 
 class SinkWorker(Worker):
-    def __init__(self, entry: SinkEntry, sink: Sink, run: Run) -> None:
-        super().__init__(f"sink {entry.name}", run._shared.faults, sink)
+    """The thread that feeds one sink from its queue, with batching, retries and counts."""
+
+    def __init__(self, entry: SinkEntry, sink: Sink, run: Run, faults: Faults) -> None:
+        super().__init__(f"sink {entry.name}", faults)
         self.entry = entry
         self.sink = sink
         self.queue: deque[Event] = deque()
@@ -40,7 +43,7 @@ class SinkWorker(Worker):
         self.mistake: ConfigError | None = None
         self.failing = False
         self.busy_since: float | None = None  # when the work that has not yet succeeded began
-        self._run = run
+        self._run = replace(run, _plugin=self.name)
         # Callers that can wait stop short of the limit, which leaves room for those that cannot.
         self._wait_at = entry.max_events - entry.max_events // 8
         self._idle = False
@@ -53,7 +56,7 @@ class SinkWorker(Worker):
         self._counting = threading.RLock()  # re-entrant, since a signal handler may log
 
     def offer(self, event: Event, block: bool) -> None:
-        """Queues an event once the queue is no longer calm."""
+        """Handles an event when the queue is filling up: wakes the sink, then blocks or drops."""
         queue = self.queue
         self._wake_if_idle()
         if self.entry.when_full == "wait":
@@ -154,7 +157,7 @@ class SinkWorker(Worker):
         self.busy_since = time.monotonic()
         try:
             if self.may_close:
-                await outcome(self.sink.close(), self._timeout_s)
+                await outcome(self.sink.close())
         except BaseException as error:
             self._failed(error)
 
@@ -163,7 +166,7 @@ class SinkWorker(Worker):
         pause_s = _FIRST_PAUSE_S
         while not self._abandoned:
             try:
-                await outcome(self.sink.open(self._run), self._timeout_s)
+                await outcome(self.sink.open(self._run))
             except BaseException as error:
                 if isinstance(error, ConfigError) and not self.failing:
                     self.mistake = error
@@ -186,7 +189,7 @@ class SinkWorker(Worker):
             began = time.monotonic()
             self.busy_since = self.busy_since or began
             try:
-                await outcome(self.sink.write(batch), self._timeout_s)
+                await outcome(self.sink.write(batch))
             except BaseException as error:
                 self._failed(error)
                 tries_left -= 1

@@ -2,24 +2,36 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from trainvitals.pipeline.config.loader import SourceEntry
 from trainvitals.pipeline.events import Event
+from trainvitals.pipeline.faults import Faults
 from trainvitals.pipeline.plugins import Run, Source
 from trainvitals.pipeline.workers.worker import Worker, outcome
 
+_LONGEST_NAP_S = 1e9
+
 
 class SourceWorker(Worker):
+    """The thread that opens, polls and closes one source."""
+
     def __init__(
-        self, entry: SourceEntry, source: Source, run: Run, publish: Callable[[Event], None]
+        self,
+        entry: SourceEntry,
+        source: Source,
+        run: Run,
+        faults: Faults,
+        publish: Callable[[Event, "SourceWorker"], None],
     ) -> None:
-        super().__init__(f"source {entry.name}", run._shared.faults, source)
+        super().__init__(f"source {entry.name}", faults)
         if entry.interval is not None:
             source.interval = entry.interval
-        self._source = source
-        self._run = run
+        self.source = source
+        self.tried = False  # to open it
+        self.opened = False
+        self._run = replace(run, _plugin=self.name)
         self._publish = publish
-        self._opened = False
 
     async def _work(self) -> None:
         while True:
@@ -29,17 +41,18 @@ class SourceWorker(Worker):
             if last_round:
                 break
             # A slow source still rests, since its CPU time is training's.
-            interval = self._source.interval
+            interval = min(self.source.interval, _LONGEST_NAP_S)
             await self._nap(max(began + interval - time.monotonic(), interval / 10))
-        if self._opened:
-            await outcome(self._source.close(), self._timeout_s)
+        if self.opened:
+            await outcome(self.source.close())
 
     async def _poll(self) -> None:
         try:
-            if not self._opened:
-                await outcome(self._source.open(self._run), self._timeout_s)
-                self._opened = True
-            for event in await outcome(self._source.poll(), self._timeout_s) or ():
-                self._publish(event)
+            if not self.opened:
+                await outcome(self.source.open(self._run))
+                self.opened = self.tried = True
+            for event in await outcome(self.source.poll()) or ():
+                self._publish(event, self)
         except BaseException as error:
+            self.tried = True
             self._faults.survived(self.name, error)

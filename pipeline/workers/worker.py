@@ -7,10 +7,10 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 from trainvitals.pipeline.faults import Faults
 
@@ -28,7 +28,7 @@ def fulfil(future: "Future[T]", function: Callable[..., T], *args: Any, **kwargs
 
 
 class _DaemonExecutor(ThreadPoolExecutor):
-    """For plugins. The standard executor refuses work at exit, and a hung call blocks exit."""
+    """An executor of daemon threads. The standard one refuses work at exit, and can block it."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
         future: Future[T] = Future()
@@ -40,24 +40,19 @@ class _DaemonExecutor(ThreadPoolExecutor):
         return future
 
 
-async def outcome(result: T | Awaitable[T], timeout_s: float | None = None) -> T:
+async def outcome(result: T | Awaitable[T]) -> T:
     """The result of a plugin's method, whether that is `def` or `async def`."""
     if not inspect.isawaitable(result):
         return result
-    if timeout_s is None:
-        return await result
-    with anyio.fail_after(timeout_s):
+    with anyio.fail_after(CALL_TIMEOUT_S):
         return await result
 
 
 class Worker(ABC):
-    def __init__(self, name: str, faults: Faults, plugin: object) -> None:
+    """A daemon thread that runs `_work` on an event loop of its own."""
+
+    def __init__(self, name: str, faults: Faults) -> None:
         self.name = name
-        # Built-in plugins never yield to the loop and leave nothing on it. Sleeping outside it,
-        # and going without time-outs that could never fire, halves what each wake-up costs.
-        self._uses_loop = not type(plugin).__module__.startswith("trainvitals.")
-        self._timeout_s = CALL_TIMEOUT_S if self._uses_loop else None
-        self._wake_ups: SimpleQueue[None] = SimpleQueue()  # its put is safe in a signal handler
         self._thread = threading.Thread(target=self._main, name=f"trainvitals-{name}", daemon=True)
         self._work_done = False
         self._faults = faults
@@ -81,9 +76,7 @@ class Worker(ABC):
     def wake(self) -> None:
         """Ends the current nap, or the next. Safe from any thread and from a signal handler."""
         self._woken = True
-        if not self._uses_loop:
-            self._wake_ups.put(None)
-        elif self._loop is not None:
+        if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._ring)
 
@@ -91,17 +84,14 @@ class Worker(ABC):
     async def _work(self) -> None: ...
 
     async def _nap(self, seconds: float) -> None:
-        if not self._uses_loop:
-            with contextlib.suppress(Empty):
-                self._wake_ups.get(timeout=max(seconds, 0))
-                while not self._wake_ups.empty():
-                    self._wake_ups.get()
-        elif not self._woken:
+        if not self._woken:
             self._alarm = anyio.Event()
             # A timer, where a cancel scope would raise and unwind an exception on every tick.
             timer = asyncio.get_running_loop().call_later(seconds, self._ring)
             await self._alarm.wait()
             timer.cancel()
+        else:
+            await anyio.lowlevel.checkpoint()
         self._woken = False
 
     def _ring(self) -> None:

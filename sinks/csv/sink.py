@@ -17,11 +17,11 @@ _CLASHES = re.compile(rf"(values\.)*({'|'.join(_OWN_COLUMNS)})")
 
 
 class CsvSink(FileSink):
-    """Appends to `steps.csv`, `gpu.csv`, `metrics.csv` and so on, and keeps no rows in memory."""
+    """A sink that appends to `steps.csv`, `gpu.csv` and so on, and keeps no rows in memory."""
 
     async def open(self, run: Run) -> None:
         self._folder = self.make_folder(run)
-        self._continues_ours = run.attempt > 0 or run._shared.recovered
+        self._continues_ours = run.attempt > 0 or run.recovered
         self._tables: dict[str, Table] = {}
         self._failed_batch: Sequence[Event] | None = None
         self._kinds_written: set[str] = set()

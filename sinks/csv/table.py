@@ -31,6 +31,8 @@ _MOST_CACHED_CELLS = 100_000
 
 
 class Table:
+    """One CSV file, with its columns."""
+
     def __init__(self, path: Path, *, required: str, ours: bool, sort: bool = False) -> None:
         """`required` is a column that an existing file must have; `ours`, that we wrote it."""
         self._path = path

@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from trainvitals.pipeline.encoding import encodable
 from trainvitals.pipeline.events import (
+    BUILT_IN_EVENTS,
     AllocatorEvent,
     Event,
     FindingEvent,
@@ -23,8 +24,10 @@ from trainvitals.pipeline.events import (
     MetricsEvent,
     ModelEvent,
     StepEvent,
+    kind_of,
 )
-from trainvitals.pipeline.faults import Faults
+from trainvitals.pipeline.figures import figures_of
+from trainvitals.pipeline.plugins import Run
 
 Labels = tuple[tuple[str, str], ...]
 
@@ -39,99 +42,65 @@ _STALE_S = 300.0  # a poll this old no longer describes the present
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, math.inf)
 
 
-class _Figure(NamedTuple):
-    """A name that ends in `_total` is a counter, and any other a gauge."""
+class _Family(NamedTuple):
+    """A Prometheus metric. A name that ends in `_total` is a counter, and any other a gauge."""
 
     name: str
     help: str
     exponent: int = 0  # the power of ten that takes the event's field to base units
 
 
-_Sample = tuple[_Figure, str, Labels, float]  # the text is a histogram's suffix
+_Sample = tuple[_Family, str, Labels, float]  # the text is a histogram's suffix
 
-_FIELDS: dict[type[Event], dict[str, _Figure]] = {
-    GpuEvent: {
-        "util_pct": _Figure("gpu_utilization_ratio", "Share of time with a kernel running.", -2),
-        "memory_util_pct": _Figure(
-            "gpu_memory_utilization_ratio", "Share of time with memory being accessed.", -2
-        ),
-        "memory_used_bytes": _Figure("gpu_memory_used_bytes", "GPU memory in use by anyone."),
-        "memory_free_bytes": _Figure("gpu_memory_free_bytes", "GPU memory that is free."),
-        "memory_total_bytes": _Figure("gpu_memory_capacity_bytes", "GPU memory installed."),
-        "job_memory_bytes": _Figure("gpu_job_memory_bytes", "GPU memory held by this job."),
-        "other_memory_bytes": _Figure("gpu_other_memory_bytes", "GPU memory held by other jobs."),
-        "other_processes": _Figure("gpu_other_processes", "Other jobs' processes on the GPU."),
-        "temperature_c": _Figure("gpu_temperature_celsius", "GPU temperature."),
-        "memory_temperature_c": _Figure("gpu_memory_temperature_celsius", "Memory temperature."),
-        "fan_pct": _Figure("gpu_fan_speed_ratio", "Intended fan speed, of its maximum.", -2),
-        "power_w": _Figure("gpu_power_watts", "Power drawn by the board."),
-        "power_limit_w": _Figure("gpu_power_limit_watts", "Enforced power limit."),
-        "energy_j": _Figure("gpu_energy_joules_total", "Energy used by the board."),
-        "sm_clock_mhz": _Figure("gpu_sm_clock_hertz", "SM clock.", 6),
-        "max_sm_clock_mhz": _Figure("gpu_max_sm_clock_hertz", "Highest SM clock.", 6),
-        "memory_clock_mhz": _Figure("gpu_memory_clock_hertz", "Memory clock.", 6),
-        "ecc_corrected": _Figure("gpu_ecc_corrected_errors_total", "Corrected ECC errors."),
-        "ecc_uncorrected": _Figure("gpu_ecc_uncorrected_errors_total", "Uncorrected ECC errors."),
-    },
-    HostEvent: {
-        "cpus_allowed": _Figure("host_cpus_allowed", "Cores that this rank may use."),
-        "cpus_used": _Figure("host_cpus_used", "Cores that this rank and its workers use."),
-        "processes": _Figure("host_processes", "This rank's processes, with its workers."),
-        "memory_used_bytes": _Figure("host_memory_used_bytes", "Memory of those processes."),
-        "memory_limit_bytes": _Figure("host_memory_limit_bytes", "The job's limit on this node."),
-        "memory_charged_bytes": _Figure("host_memory_charged_bytes", "Use against that limit."),
-        "disk_read_bytes": _Figure("host_disk_read_bytes_total", "Bytes read from storage."),
-        "oom_kills": _Figure("host_oom_kills_total", "Processes killed for lack of memory."),
-    },
-    AllocatorEvent: {
-        "allocated_bytes": _Figure("allocator_allocated_bytes", "GPU memory in tensors."),
-        "reserved_bytes": _Figure("allocator_reserved_bytes", "GPU memory that PyTorch holds."),
-        "peak_allocated_bytes": _Figure("allocator_peak_allocated_bytes", "Peak in tensors."),
-        "peak_reserved_bytes": _Figure("allocator_peak_reserved_bytes", "Peak held by PyTorch."),
-        "retries": _Figure("allocator_retries_total", "Allocations that flushed the cache."),
-        "out_of_memory_errors": _Figure("allocator_oom_errors_total", "Allocations that failed."),
-    },
-    ModelEvent: {
-        "parameters": _Figure("model_parameters", "Parameters of the whole model."),
-        "trainable_parameters": _Figure("model_trainable_parameters", "Those that are trained."),
-        "parameter_bytes": _Figure("model_parameter_bytes", "Size of the parameters."),
-        "buffer_bytes": _Figure("model_buffer_bytes", "Size of the buffers."),
-        "gradient_bytes": _Figure("model_gradient_bytes", "Size of the gradients."),
-        "optimizer_bytes": _Figure("model_optimizer_bytes", "Size of the optimizer's state."),
-        "checkpoint_bytes": _Figure("model_checkpoint_bytes", "Size of the saved state_dict."),
-    },
-    HealthEvent: {
-        "written": _Figure("events_written_total", "Events that a sink has written."),
-        "dropped": _Figure("events_dropped_total", "Events that a sink has lost."),
-        "errors": _Figure("plugin_errors_total", "Faults of a sink or source."),
-    },
+_BASE_UNITS: dict[str, tuple[str, str, int]] = {  # the field's suffix, the series', an exponent
+    "s": ("_s", "_seconds", 0),
+    "%": ("_pct", "_ratio", -2),
+    "W": ("_w", "_watts", 0),
+    "J": ("_j", "_joules", 0),
+    "C": ("_c", "_celsius", 0),
+    "MHz": ("_mhz", "_hertz", 6),
+}
+
+
+def _families(event_type: type[Event], prefix: str) -> dict[str, _Family]:
+    """One for each of the event's figures, named after its field."""
+    families = {}
+    for field, figure in figures_of(event_type).items():
+        suffix, unit, exponent = _BASE_UNITS.get(figure.unit, ("", "", 0))
+        counter = "_total" if figure.adds in ("sum", "total") else ""
+        name = figure.series or prefix + field.removesuffix(suffix) + unit + counter
+        if figure.exported:
+            families[field] = _Family(name, f"{figure.heading}.", exponent)
+    return families
+
+
+_FIELDS = {
+    event_type: _families(event_type, f"{kind_of(event_type)}_")
+    for event_type in BUILT_IN_EVENTS
+    if event_type is not StepEvent and figures_of(event_type)
 }
 _POLLED = (GpuEvent, HostEvent, AllocatorEvent)
-_RUNNING = _Figure("running", "1 until the agent closes.")
-_STEP = _Figure("step", "The step of the latest batch.")
-_EPOCH = _Figure("epoch", "The epoch of the latest batch.")
-_LAST_BATCH = _Figure("last_batch_timestamp_seconds", "When the latest batch ended.")
-_BATCHES = _Figure("batches_total", "Batches that have ended.")
-_SAMPLES = _Figure("samples_total", "Samples in those batches.")
-_PHASES = _Figure("phase_seconds_total", "Wall-clock time, by where it went.")
-_GPU_BUSY = _Figure("gpu_busy_seconds_total", "Time inside batches, on the GPU's clock.")
-_GPU_IDLE = _Figure("gpu_idle_seconds_total", "Time between batches, on the GPU's clock.")
-_DURATION = _Figure("batch_duration_seconds", "Time from one batch's end to the next's.")
-_THROTTLED = _Figure("gpu_throttle_reason", "1 for each present reason for lower clocks.")
-_METRIC = _Figure("metric", "The latest value logged under each name.")
-_FINDINGS = _Figure("findings_total", "Findings published.")
-_STEP_SUMS = (
-    ("samples", _SAMPLES, ()),
-    ("data_wait_s", _PHASES, (("phase", "data_wait"),)),
-    ("transfer_s", _PHASES, (("phase", "transfer"),)),
-    ("compute_s", _PHASES, (("phase", "compute"),)),
-    ("other_s", _PHASES, (("phase", "other"),)),
-    ("gpu_busy_s", _GPU_BUSY, ()),
-    ("gpu_idle_s", _GPU_IDLE, ()),
-)
+_RUNNING = _Family("running", "1 until the agent closes.")
+_STEP = _Family("step", "The step of the latest batch.")
+_EPOCH = _Family("epoch", "The epoch of the latest batch.")
+_LAST_BATCH = _Family("last_batch_timestamp_seconds", "When the latest batch ended.")
+_BATCHES = _Family("batches_total", "Batches that have ended.")
+_PHASES = _Family("phase_seconds_total", "Wall-clock time, by where it went.")
+_DURATION = _Family("batch_duration_seconds", "Time from one batch's end to the next's.")
+_THROTTLED = _Family("gpu_throttle_reason", "1 for each present reason for lower clocks.")
+_METRIC = _Family("metric", "The latest value logged under each name.")
+_FINDINGS = _Family("findings_total", "Findings published.")
+_STEP_SUMS: list[tuple[str, _Family, Labels]] = [
+    (field, _PHASES, (("phase", field.removesuffix("_s")),))
+    if figures_of(StepEvent)[field].adds == "part"
+    else (field, family, ())
+    for field, family in _families(StepEvent, "").items()
+]
 
 
-class _Stage:
+class _StageTotals:
+    """The sums over one stage's batches."""
+
     def __init__(self) -> None:
         self.sums: dict[str, float] = {}
         self.buckets = [0] * len(_BUCKETS_S)
@@ -152,45 +121,58 @@ class _Stage:
             self.duration_s += duration_s
 
 
-class Series(Collector):
-    """Keeps little but the latest events; series are worked out when they are asked for."""
+class SeriesCollector(Collector):
+    """A collector that keeps the latest events, and works series out when they are asked for."""
 
-    def __init__(self, labels: dict[str, str], faults: Faults) -> None:
+    def __init__(self, labels: dict[str, str], run: Run) -> None:
         self._labels = {name: encodable(value) for name, value in labels.items()}
-        self._faults = faults
+        self._run = run
         self._clock = time.monotonic
         self._lock = threading.Lock()  # scrapes come from the server's threads
         self._running = True
+        self._batch: Sequence[Event] | None = None
+        self._counted = 0
         self._latest: dict[type[Event], dict[Labels, tuple[Event, float]]] = {
             event_type: {} for event_type in _FIELDS
         }
         self._last_batch: StepEvent | None = None
-        self._stages: dict[str, _Stage] = {}
+        self._stages: dict[str, _StageTotals] = {}
         self._metrics: dict[str, float] = {}
         self._findings: dict[Labels, int] = {}
 
     def update(self, events: Sequence[Event]) -> None:
+        """Counts each event once, even if its batch comes again after a failure."""
         now = self._clock()
         with self._lock:
-            for event in events:
-                if isinstance(event, StepEvent):
-                    self._add_batch(event)
-                elif isinstance(event, MetricsEvent):
-                    self._set_metrics(event)
-                elif isinstance(event, FindingEvent):
-                    labels = _clean(code=event.code, severity=event.severity)
-                    if self._has_room(self._findings, labels, "finding codes"):
-                        self._findings[labels] = self._findings.get(labels, 0) + 1
-                elif (latest := self._latest.get(type(event))) is not None:
-                    labels = _identity(event)
-                    if not _in_batch(event) and self._has_room(latest, labels, event.kind):
-                        latest[labels] = event, now
+            if events is not self._batch:
+                self._batch, self._counted = events, 0
+            for event in events[self._counted :]:
+                self._counted += 1
+                self._add(event, now)
+
+    def accept(self) -> None:
+        """The batch is delivered, so the same one again would be new."""
+        self._batch = None
+
+    def _add(self, event: Event, now: float) -> None:
+        if isinstance(event, StepEvent):
+            self._add_batch(event)
+        elif isinstance(event, MetricsEvent):
+            self._set_metrics(event)
+        elif isinstance(event, FindingEvent):
+            labels = _clean(code=event.code, severity=event.severity)
+            if self._has_room(self._findings, labels, "finding codes"):
+                self._findings[labels] = self._findings.get(labels, 0) + 1
+        elif (latest := self._latest.get(type(event))) is not None:
+            labels = _identity(event)
+            if not _in_batch(event) and self._has_room(latest, labels, event.kind):
+                latest[labels] = event, now
 
     def end(self) -> None:
         self._running = False
 
     def collect(self) -> Iterable[Metric]:
-        families: dict[_Figure, Metric] = {}
+        families: dict[_Family, Metric] = {}
         with self._lock:
             for figure, suffix, labels, value in self._samples():
                 if figure not in families:
@@ -205,7 +187,7 @@ class Series(Collector):
         if batch.stage not in self._stages:
             if not self._has_room(self._stages, batch.stage, "stages"):
                 return
-            self._stages[batch.stage] = _Stage()
+            self._stages[batch.stage] = _StageTotals()
         self._stages[batch.stage].add(batch)
 
     def _set_metrics(self, event: MetricsEvent) -> None:
@@ -223,7 +205,7 @@ class Series(Collector):
         if key in known or len(known) < _MOST_SERIES:
             return True
         message = f"more than {_MOST_SERIES} {what}; further ones are left out of Prometheus"
-        self._faults.notice("prometheus", message)
+        self._run.warn(message)
         return False
 
     def _samples(self) -> Iterable[_Sample]:
@@ -246,7 +228,7 @@ class Series(Collector):
                 yield from _field_samples(event, labels, current)
 
 
-def _stage_samples(labels: Labels, stage: _Stage) -> Iterable[_Sample]:
+def _stage_samples(labels: Labels, stage: _StageTotals) -> Iterable[_Sample]:
     yield _BATCHES, "", labels, stage.batches
     for field, figure, more in _STEP_SUMS:
         if field in stage.sums:
@@ -274,7 +256,7 @@ def _scaled(value: float, exponent: int) -> float:
     return float(value * 10**exponent if exponent >= 0 else value / 10**-exponent)
 
 
-def _family(figure: _Figure) -> Metric:
+def _family(figure: _Family) -> Metric:
     name = _PREFIX + figure.name
     if name.endswith("_total"):
         return Metric(name.removesuffix("_total"), figure.help, "counter")

@@ -30,7 +30,7 @@ _TEXTFILE_LIFE_S = 24 * 3600
 
 
 class PrometheusSink(Sink):
-    """Serves `/metrics`, or keeps a file for node_exporter's textfile collector.
+    """A sink that serves `/metrics`, or keeps a file for node_exporter's textfile collector.
 
     port: that of a node's first rank (19464); each further rank adds its local rank.
     address: where to listen (127.0.0.1). There is no authentication.
@@ -75,17 +75,16 @@ class PrometheusSink(Sink):
     def open(self, run: Run) -> None:
         from prometheus_client import CollectorRegistry
 
-        from trainvitals.sinks.prometheus.series import Series
+        from trainvitals.sinks.prometheus.series import SeriesCollector
 
-        root = os.path.abspath(run._root)
-        rank = "launcher" if run._shared.launcher else str(run.rank)
-        self._series = Series({"run": root, **self._labels, "rank": rank}, run._shared.faults)
+        root = os.path.abspath(run.root)
+        rank = "launcher" if run.is_launcher else str(run.rank)
+        self._series = SeriesCollector({"run": root, **self._labels, "rank": rank}, run)
         self._registry = CollectorRegistry()
         self._registry.register(self._series)
-        self._end_of_failed_batch: Event | None = None
         if self._textfile_dir is None:
             # `trainvitals run` serves this same configuration's port itself.
-            watched = CONFIG_VARIABLE in os.environ and not run._shared.launcher
+            watched = CONFIG_VARIABLE in os.environ and not run.is_launcher
             self._listen(self._port + run.local_rank + (_PORTS_OF_LAUNCHERS if watched else 0))
         else:
             writer = os.fsencode(f"{root} {rank} {sorted(self._labels.items())}")
@@ -93,12 +92,9 @@ class PrometheusSink(Sink):
             self._start_textfile(Path(self._textfile_dir).expanduser().absolute() / name)
 
     def write(self, events: Sequence[Event]) -> None:
-        # If the file could not be written, the same batch comes again and is already counted.
-        if events and events[-1] is not self._end_of_failed_batch:
-            self._series.update(events)
-            self._end_of_failed_batch = events[-1]
+        self._series.update(events)
         self._write_textfile()
-        self._end_of_failed_batch = None
+        self._series.accept()
 
     def close(self) -> None:
         self._series.end()

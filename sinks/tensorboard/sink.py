@@ -32,7 +32,7 @@ class _Resumption:
 
 
 class TensorBoardSink(FileSink):
-    """Writes one event file for each attempt."""
+    """A sink that writes one TensorBoard event file for each attempt."""
 
     async def open(self, run: Run) -> None:
         folder = self.make_folder(run)
@@ -42,7 +42,7 @@ class TensorBoardSink(FileSink):
         stamp = max([int(self._opened), *(earlier + 1 for earlier in stamps)])
         self._file = AppendFile(folder / f"events.out.tfevents.{stamp}.trainvitals")
         self._summaries = Summaries()
-        self._by_seconds = run._shared.launcher  # a command that is only watched has no steps
+        self._by_seconds = run.is_launcher  # a command that is only watched has no steps
         self._resumption = _Resumption() if stamps else None
         self._step: int | None = None
         self._unnumbered_rows = 0

@@ -30,7 +30,7 @@ Packer = Callable[[Sequence[Any]], list[bytes]]
 
 
 class Summaries:
-    """Turns events into summaries, with a cached layout for each shape of event."""
+    """A maker of events' summaries, with a cached layout for each shape of event."""
 
     def __init__(self) -> None:
         self._packers: dict[tuple[Any, ...], Packer] = {}

@@ -63,7 +63,7 @@ def text_summary(tag: str, text: str) -> bytes:
 
 
 class ScalarSummary:
-    """Packs one number for each of a fixed list of tags."""
+    """A summary of one number for each of a fixed list of tags."""
 
     def __init__(self, tags: Sequence[str]) -> None:
         heads = [_field(1, _field(1, _utf8(tag)) + b"\x15", more_to_come=4) for tag in tags]

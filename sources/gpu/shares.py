@@ -17,7 +17,7 @@ def all_visible_are_the_jobs(environ: Mapping[str, str]) -> bool:
 
 def ordinals_to_poll(run: Run, visible: int, environ: Mapping[str, str]) -> list[int]:
     """This rank's share of the `visible` CUDA ordinals, from what it knows by itself."""
-    ranks, used = run.local_world_size, run._shared.node_devices
+    ranks, used = run.local_world_size, run.node_devices
     everything = list(range(visible))
     granted = all_visible_are_the_jobs(environ)
     if not visible or (used == () and not granted):
@@ -27,7 +27,7 @@ def ordinals_to_poll(run: Run, visible: int, environ: Mapping[str, str]) -> list
     if _slurm_gave_each_task_its_own(visible, environ):
         return everything
 
-    own = run._shared.device
+    own = run.device
     if own is None or not 0 <= own < visible:
         own = used[run.local_rank % len(used)] if used else run.local_rank
         own %= visible
@@ -54,14 +54,14 @@ def _spare(last_ranks_own: int, visible: int, ranks: int) -> list[int]:
 
 
 class Claims:
-    """Breaks the tie where several ranks have one GPU, which no rank can tell from its own mask.
+    """A tie-break for ranks that share a GPU, which no rank can tell from its own mask.
 
     A claim is a name in Linux's abstract socket namespace. Nothing listens on it, it needs no
     file, and it ends with its process. Where names cannot be had, every claim succeeds.
     """
 
     def __init__(self, run: Run) -> None:
-        self._scope = f"{os.path.realpath(run._root)} {run._shared.launcher}"
+        self._scope = f"{os.path.realpath(run.root)} {run.is_launcher}"
         self._needed = run.local_world_size > 1 and sys.platform == "linux"
         self._held: dict[str, socket.socket | None] = {}
 

@@ -8,12 +8,14 @@ _OCTAL_ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
 class MemoryLimit(NamedTuple):
+    """A control group's memory limit, and where its use is counted."""
+
     bytes: int
     folder: Path  # the group whose use counts against it
 
 
 class ControlGroup:
-    """`root` is the folder that holds `proc` and `sys`."""
+    """This process's control group. `root` is the folder that holds `proc` and `sys`."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._memory = _folders(root, "memory")

@@ -15,11 +15,15 @@ import psutil
 
 
 class Counter(NamedTuple):
+    """One process's count of something that only grows."""
+
     own: float
     inherited: float  # Linux adds a child's total here when its parent collects its exit status
 
 
 class Usage(NamedTuple):
+    """What one process uses."""
+
     started: float  # tells a process from a later one with its id
     cpu_s: Counter
     read_bytes: Counter | None
@@ -27,12 +31,14 @@ class Usage(NamedTuple):
 
 
 class MachineMemory(NamedTuple):
+    """The whole machine's memory."""
+
     total: int | None
     used: int | None
 
 
 class ProcessTable(Protocol):
-    """Each method gives None for a process that is gone, or that may not be read."""
+    """The system's processes. A method gives None for one that is gone, or may not be read."""
 
     pid: int
 
@@ -49,6 +55,8 @@ def process_table(root: Path) -> ProcessTable:
 
 
 class ProcTable:
+    """The process table as Linux's /proc has it."""
+
     def __init__(self, root: Path) -> None:
         self._proc = str(root / "proc")
         self._tick_s = 1 / os.sysconf("SC_CLK_TCK")
@@ -139,6 +147,8 @@ def _value(text: bytes, label: bytes) -> int | None:
 
 
 class PsutilTable:
+    """The process table as psutil has it."""
+
     def __init__(self) -> None:
         self.pid = os.getpid()
 

@@ -16,6 +16,8 @@ _SHORTEST_RATE_S = 0.2  # CPU time comes in ticks of 10 ms
 
 
 class _Totals(NamedTuple):
+    """The running totals at one poll."""
+
     at: float
     cpu_s: float
     read_bytes: int | None
@@ -35,7 +37,7 @@ class HostSource(Source):
 
     def open(self, run: Run) -> None:
         self._table = process_table(self._root)
-        self._tree = ProcessTree(self._table, launcher=run._shared.launcher)
+        self._tree = ProcessTree(self._table, launcher=run.is_launcher)
         self._memory = TreeMemory(self._table)
         self._group = ControlGroup(self._root)
         self._first_oom_kills = self._group.oom_kills()

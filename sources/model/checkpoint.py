@@ -60,6 +60,8 @@ def _saved_bytes(state: object) -> int:
     with contextlib.ExitStack() as stack:
 
         class Pickler(pickle.Pickler):
+            """A pickler that leaves tensors' data out."""
+
             def dump(self, value: object) -> None:
                 super().dump(value)
                 # Only now, as the storages are about to be written: under `skip_data`, quantised

@@ -27,7 +27,7 @@ def _storage(tensor: Tensor) -> int | None:
 
 
 class MetadataOnly(TorchDispatchMode):
-    """Refuses collectives, device syncs, random draws, writes to the model and large copies.
+    """A mode that refuses collectives, syncs, random draws, writes to the model and large copies.
 
     A dispatch mode applies to the current thread alone.
     """

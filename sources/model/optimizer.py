@@ -15,6 +15,8 @@ _DEEPSPEED_MASTER_WEIGHTS = (
 
 
 class StateBytes(NamedTuple):
+    """The size of an optimizer's state, on this rank and in all."""
+
     whole: int | None
     local: int
 

@@ -2,15 +2,21 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from trainvitals.pipeline.events import ModelEvent
-from trainvitals.pipeline.faults import Faults, describe
-from trainvitals.pipeline.plugins import HookSource, Run
+from trainvitals.pipeline.events import ModelEvent, Phase, StepEvent
+from trainvitals.pipeline.faults import describe
+from trainvitals.pipeline.plugins import Probe, Run
 
 if TYPE_CHECKING:
     from torch.nn import Module
     from torch.optim import Optimizer
+
+_BATCHES_TO_AWAIT_STATE = 50
+_REST = 5000  # times as long as a look at the model took, before the next one within an epoch
 
 
 def model_size(
@@ -44,24 +50,76 @@ def get_model_size_mb(model: "Module") -> float:
     return (size.parameter_bytes + size.buffer_bytes) / 1e6
 
 
-class ModelSource(HookSource):
-    """Publishes the model's size as training starts, and again after the first optimizer step."""
+class ModelSource(Probe):
+    """A probe of the model's size: as it starts, after its first step, and whenever it changes."""
 
     def __init__(self) -> None:
-        self._faults = Faults()
-        self._measured: weakref.WeakSet[Module] = weakref.WeakSet()
+        self._run = Run(dir=Path())
+        self._watched: weakref.WeakKeyDictionary[Module, _Watched] = weakref.WeakKeyDictionary()
+        self._due: list[weakref.ref[Module]] = []
+        self._look_at = 0.0
+        self._batches = 0
 
     def open(self, run: Run) -> None:
-        self._faults = run._shared.faults
+        self._run = run
 
-    def measure(self, model: "Module", optimizers: Any) -> ModelEvent:
-        """Measuring a model again means that it has stepped, even if its gradients are gone."""
+    def watch(self, model: "Module", optimizers: Sequence[Any]) -> ModelEvent | None:
+        known = model in self._watched
+        event = None if known else self.measure(model, optimizers)
+        watched = self._watched.setdefault(model, _Watched(self._batches))
+        watched.optimizers = list(map(weakref.ref, optimizers))
+        self._look_at = 0.0
+        return event
+
+    def wants(self, batch: StepEvent) -> bool:
+        if batch.stage != "train":
+            return False
+        self._batches += 1
+        if not self._due and (batch.batch == 0 or perf_counter() >= self._look_at):
+            self._due = self._watched.keyrefs()
+        return bool(self._due)
+
+    def read(self, batch: StepEvent, phase: Phase) -> ModelEvent | None:
+        """Looks at one model that is due, once it has taken a step."""
+        model = self._due[0]() if self._due and phase in ("optimizer", "end") else None
+        if model is None:
+            self._due = [reference for reference in self._due if reference() is not None]
+            return None
+        began, watched = perf_counter(), self._watched[model]
+        optimizers = [o for reference in watched.optimizers if (o := reference()) is not None]
+        states = [len(getattr(optimizer, "state", ())) for optimizer in optimizers]
+        young = self._batches - watched.first_batch < _BATCHES_TO_AWAIT_STATE
+        if phase == "end" and young and not any(states) and optimizers and watched.outline is None:
+            return None  # gradients accumulate, or a compiled step has not been announced
+        del self._due[0]
+        sizes = [(p.requires_grad, 0 if _is_lazy(p) else p.numel()) for p in model.parameters()]
+        outline, watched.outline = watched.outline, hash((*sizes, *states))
+        event = (
+            None if outline == watched.outline else self.measure(model, optimizers, stepped=True)
+        )
+        # Mixed precision skips the first steps, so an optimizer's state may be yet to come.
+        rest_s = 0 if young and not all(states) else _REST * (perf_counter() - began)
+        self._look_at = perf_counter() + rest_s
+        return event
+
+    def measure(self, model: "Module", optimizers: Any, *, stepped: bool = False) -> ModelEvent:
+        """`stepped` says that the model has had gradients, even if they are gone."""
         from trainvitals.sources.model.survey import Survey
 
-        survey = Survey(model, optimizers, stepped=model in self._measured)
-        self._measured.add(model)
+        survey = Survey(model, optimizers, stepped=stepped)
         for part, error in survey.failures:
-            self._faults.notice(
-                "source model", f"no size for the {part}: {describe(error)}", key=part
-            )
+            self._run.warn(f"no size for the {part}: {describe(error)}", key=part)
         return survey.event
+
+
+@dataclass
+class _Watched:
+    """What is kept of a watched model. None of it keeps the model alive."""
+
+    first_batch: int
+    optimizers: list[weakref.ref[Any]] = field(default_factory=list)
+    outline: int | None = None  # a hash of what its size depends on, at the last measurement
+
+
+def _is_lazy(parameter: Any) -> bool:
+    return hasattr(parameter, "materialize")

@@ -1,29 +1,108 @@
-"""How large a batch is, read from its shapes alone."""
+"""How large a batch is, read from its shapes alone. What the shapes leave in doubt is absent."""
 
 import dataclasses
 import itertools
 import math
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 _DEEPEST = 4
 _WIDEST = 16
+_INDICES = (int, str, os.PathLike, slice, range)
+_CHANNELS = (1, 3, 4)
 
 
-def batch_size(batch: Any) -> tuple[int | None, int | None]:
-    """Its samples, and the elements of its first tensor or array. None where it cannot be told."""
+def batch_size(batch: Any, expected: int | None = None) -> tuple[int | None, int | None]:
+    """Its samples, and the elements of its first array. `expected` is the loader's batch size."""
     try:
-        first = batch[0] if type(batch) in (list, tuple) and batch else batch
-        shape = getattr(first, "shape", None) or _first_shape(batch, _DEEPEST)
+        if type(batch) in (list, tuple) and len(batch) == 2:  # the usual inputs and targets
+            inputs, targets = getattr(batch[0], "shape", ()), getattr(batch[1], "shape", ())
+            if inputs and targets and len(inputs) != len(targets) and inputs[0] == targets[0]:
+                return _agreed([inputs[0]], expected), math.prod(inputs)
         if graphs := getattr(batch, "num_graphs", None):  # PyTorch Geometric joins its samples
             return int(graphs), None
-        if isinstance(first, list | tuple) and _is_list_per_field(batch):
-            return len(first), None
-        if shape:
-            return int(shape[0]), int(math.prod(shape))
-        return _count_texts(batch), None
+        counts: list[int] = []
+        shapes: list[Any] = []
+        _collect(batch, expected, counts, shapes, _DEEPEST)
+        samples = _agreed(counts, expected)
+        if not shapes:
+            return samples, None
+        first = shapes[0]
+        if expected and samples != expected and expected in first[1:2]:
+            samples = None  # a short batch, or one whose first dimension is time
+        return samples, int(math.prod(first))
     except Exception:  # a batch may be anything, such as a nested tensor that has no shape
         return None, None
+
+
+def is_index(batch: Any) -> bool:
+    """Whether a loop was given numbers or paths, so that it must load its data in its body."""
+    if isinstance(batch, (list, tuple)):
+        return bool(batch) and is_index(batch[0]) and is_index(batch[-1])
+    return not hasattr(batch, "shape") and isinstance(batch, _INDICES)
+
+
+def _agreed(counts: list[int], expected: int | None) -> int | None:
+    if expected in counts:
+        return expected
+    suggested = set(counts) - {0}
+    if len(suggested) != 1 or (expected and max(suggested) > expected):
+        return None
+    return suggested.pop()
+
+
+def _collect(
+    value: Any, expected: int | None, counts: list[int], shapes: list[Any], depth: int
+) -> None:
+    """Adds the number of samples that each field suggests. A field in doubt suggests 0."""
+    if (shape := getattr(value, "shape", None)) is not None:
+        if shape:
+            counts.append(int(shape[0]))
+            shapes.append(shape)
+    elif hasattr(value, "batch_sizes"):  # a PackedSequence, which keeps these on the CPU
+        counts.append(int(value.batch_sizes[0]))
+    elif isinstance(value, list | tuple) and (count := _listed(value, expected, depth)) is not None:
+        fields: list[int] = []
+        for child in _children(value) if depth and not count else ():
+            _collect(child, expected, fields, [], depth - 1)
+        counts.append(expected if expected and set(fields) == {expected} else count)
+    elif depth:
+        for child in _children(value):
+            _collect(child, expected, counts, shapes, depth - 1)
+
+
+def _listed(items: Any, expected: int | None, depth: int) -> int | None:
+    """The length of a list of samples, None for a list of fields, or 0 if it could be either."""
+    if not items or hasattr(items, "_fields"):
+        return None
+    first = items[0]
+    if isinstance(first, str | bytes | int | float):
+        return len(items) if type(items[-1]) is type(first) else None
+    shape = getattr(first, "shape", None)
+    if shape is not None and len(shape) and shape[0] == expected != len(items):
+        return None
+    forms = {_form(item) for item in items[:_WIDEST]}
+    if len(forms) > 1:
+        return None
+    if len(items) == expected:
+        return expected
+    if shape is None:
+        return 0 if len(items) > 1 else None
+    images = len(shape) == 3 and shape[0] in _CHANNELS
+    ragged = len({tuple(item.shape[:1]) for item in items[:_WIDEST]}) > 1
+    if depth < _DEEPEST and (images or ragged):
+        return len(items)
+    return 0 if images or (len(items) > 4 and len(shape) > 0) else None
+
+
+def _form(item: Any) -> object:
+    """What the samples in a list have in common, and its fields seldom do."""
+    if (shape := getattr(item, "shape", None)) is not None:
+        return len(shape)
+    if isinstance(item, list | tuple):
+        return tuple(map(_form, item[:1]))
+    return tuple(item) if isinstance(item, Mapping) else type(item)
 
 
 def _children(value: Any) -> Iterable[Any]:
@@ -34,28 +113,3 @@ def _children(value: Any) -> Iterable[Any]:
     if dataclasses.is_dataclass(value):
         return (getattr(value, field.name) for field in dataclasses.fields(value))
     return ()
-
-
-def _first_shape(value: Any, depth: int) -> Any:
-    if shape := getattr(value, "shape", None):
-        return shape
-    for child in _children(value) if depth else ():
-        if shape := _first_shape(child, depth - 1):
-            return shape
-    return None
-
-
-def _is_list_per_field(batch: Any) -> bool:
-    """As in detection: a list of images of any sizes, and a list of dicts that describe them."""
-    if not isinstance(batch, list | tuple) or len(batch) < 2:
-        return False
-    targets = batch[1]
-    is_list = isinstance(targets, list | tuple) and len(targets) == len(batch[0]) > 0
-    return is_list and isinstance(targets[0], Mapping)
-
-
-def _count_texts(batch: Any) -> int | None:
-    for value in (batch, *_children(batch)):
-        if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
-            return len(value)
-    return None

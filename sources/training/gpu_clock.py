@@ -8,21 +8,33 @@ from typing import Any
 from msgspec.structs import replace
 
 from trainvitals.pipeline.events import StepEvent
+from trainvitals.pipeline.faults import Faults
+from trainvitals.sources.gpu.cuda_state import started_cuda
 from trainvitals.sources.training.gpu_queue import GpuQueue, capturing_graph
 
 
+def training_device(model_or_batch: Any) -> Any:
+    """The device of a model or, failing that, CUDA's current one. None if CUDA has not started."""
+    if (cuda := started_cuda()) is None:
+        return None
+    if hasattr(model_or_batch, "parameters"):
+        return getattr(next(model_or_batch.parameters(), None), "device", None)
+    return sys.modules["torch"].device("cuda", cuda.current_device())
+
+
 class GpuClock:
-    """Puts CUDA events between batches, and reads them once the GPU has passed them.
+    """A clock made of CUDA events between batches, read once the GPU has passed them.
 
     Each stretch between two markers is idle, or busy with one batch; a batch that a nested loop
     interrupts has several.
     """
 
-    def __init__(self, device: int, publish: Callable[[StepEvent], None]) -> None:
+    def __init__(self, device: int, publish: Callable[[StepEvent], None], faults: Faults) -> None:
         self.queue = GpuQueue()
         self._cuda = sys.modules["torch"].cuda
         self._device = device
         self._publish = publish
+        self._faults = faults
         self._pool: list[Any] = []
         self._last_end: Any = None
         self._start: Any = None
@@ -45,10 +57,16 @@ class GpuClock:
         self.queue.add(stretches[-1][2], partial(self._resolve, event, stretches))
 
     def _mark(self) -> Any:
-        if capturing_graph():
+        try:
+            if capturing_graph():
+                return None
+            marker = self._pool.pop() if self._pool else self._cuda.Event(enable_timing=True)
+            marker.record(self._cuda.current_stream(self._device))
+        except (
+            Exception
+        ) as error:  # a failing GPU costs its own figures, and not the batch's others
+            self._faults.survived("GPU timing", error)
             return None
-        marker = self._pool.pop() if self._pool else self._cuda.Event(enable_timing=True)
-        marker.record(self._cuda.current_stream(self._device))
         return marker
 
     def _resolve(

@@ -18,7 +18,7 @@ def capturing_graph() -> bool:
 
 
 class GpuQueue:
-    """Runs callbacks in order. Only callers poll: a query from our threads can break a capture."""
+    """A queue of callbacks, run in order by its callers: our own threads could break a capture."""
 
     def __init__(self) -> None:
         self.waiting: deque[tuple[Any, Callable[[bool], None]]] = deque()

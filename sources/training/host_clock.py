@@ -1,75 +1,57 @@
-"""Charges every moment of a run to one part of one batch. It is fed readings and does no I/O."""
+"""Charges every moment of a run to one activity of one batch. It is fed clock readings."""
 
-from trainvitals.pipeline.events import Stage
+from collections import defaultdict
 
-
-class BatchTimes:
-    __slots__ = ("checkpoint", "compute", "other", "phase", "phases", "transfer", "wait")
-
-    def __init__(self, wait: float, transfer: float | None, checkpoint: float | None) -> None:
-        self.wait = wait
-        self.transfer = transfer
-        self.checkpoint = checkpoint
-        self.compute = self.other = 0.0
-        self.phase: str | None = "forward"
-        self.phases: dict[str | None, float] = {}
+Times = defaultdict[str, float]  # seconds, by activity
 
 
-class StepClock:
+def no_times() -> Times:
+    return defaultdict(float)
+
+
+def move(source: Times, target: Times) -> None:
+    for activity, seconds in source.items():
+        target[activity] += seconds
+    source.clear()
+
+
+class HostClock:
+    """A stack of activities. The innermost gets the time, so no moment is counted twice."""
+
+    __slots__ = ("_outer", "_since", "activity", "between", "depth", "times")
+
     def __init__(self, now: float) -> None:
-        self.batch: BatchTimes | None = None
-        self._charged_until = now
-        self._waits: dict[Stage, float] = {}  # kept apart, so no stage pays for another's loader
-        self._transfer: float | None = None
-        self._checkpoint: float | None = None
+        self.between = no_times()  # since the last batch ended; the next batch takes it over
+        self.times = self.between
+        self.activity = "other"
+        self.depth = 0
+        self._since = now
+        self._outer: list[tuple[Times, str]] = []
 
-    def waited(self, stage: Stage, seconds: float) -> None:
-        """Time just spent blocked on a loader, before a batch or inside it."""
-        self._charged_until += seconds
-        if self.batch is not None:
-            self.batch.wait += seconds
-        else:
-            self._waits[stage] = self._waits.get(stage, 0.0) + seconds
+    def switch(self, activity: str, now: float) -> str:
+        """Replaces the innermost activity, and returns it."""
+        ended = self.activity
+        self.times[ended] += now - self._since
+        self.activity, self._since = activity, now
+        return ended
 
-    def transferred(self, seconds: float) -> None:
-        if self.batch is None:
-            self._charged_until += seconds
-            self._transfer = (self._transfer or 0.0) + seconds
+    def enter(self, activity: str, times: Times, now: float) -> None:
+        """Interrupts the innermost activity with one that is charged to `times`."""
+        self.times[self.activity] += now - self._since
+        self._outer.append((self.times, self.activity))
+        self.depth += 1
+        self.times, self.activity, self._since = times, activity, now
 
-    def checkpointed(self, seconds: float) -> None:
-        self._checkpoint = (self._checkpoint or 0.0) + seconds
-        if self.batch is not None:  # saved from inside a step, yet it is not compute
-            self._charged_until += seconds
-            self.batch.other += seconds
-            self.batch.checkpoint = (self.batch.checkpoint or 0.0) + self._checkpoint
-            self._checkpoint = None
+    def leave(self, depth: int, now: float) -> None:
+        """Goes back to the activity that was innermost at `depth`."""
+        outer = self._outer
+        if depth < self.depth:
+            self.times[self.activity] += now - self._since
+            self.times, self.activity = outer[depth]
+            self._since, self.depth = now, depth
+            del outer[depth:]
 
-    def begin(self, stage: Stage, now: float) -> BatchTimes:
-        batch = BatchTimes(self._waits.pop(stage, 0.0), self._transfer, self._checkpoint)
-        self._transfer = self._checkpoint = None
-        self.resume(batch, now)
-        return batch
-
-    def resume(self, batch: BatchTimes, now: float) -> None:
-        """Compute starts or goes on here; the time since the last reading was something else."""
-        batch.other += self.overhead(now)
-        self.batch = batch
-
-    def switch(self, phase: str | None, now: float) -> None:
-        batch = self.batch
-        if batch is not None:
-            elapsed, self._charged_until = now - self._charged_until, now
-            batch.compute += elapsed
-            batch.phases[batch.phase] = batch.phases.get(batch.phase, 0.0) + elapsed
-            batch.phase = phase
-
-    def pause(self, now: float) -> None:
-        """Compute stops here: the batch is over, or a nested loop starts."""
-        if self.batch is not None:
-            self.switch(self.batch.phase, now)
-            self.batch = None
-
-    def overhead(self, now: float) -> float:
-        """Takes the time that nothing has been charged for yet."""
-        elapsed, self._charged_until = now - self._charged_until, now
-        return elapsed if elapsed > 0.0 else 0.0
+    def depth_before(self, activity: str) -> int | None:
+        """The depth from which the innermost `activity` was entered, if it is still open."""
+        found = [depth for depth, (_, name) in enumerate(self._outer) if name == activity]
+        return found[-1] - 1 if found else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainvitals.pipeline.encoding import encodable
 from trainvitals.pipeline.events import MetricsEvent, Scalar
-from trainvitals.pipeline.faults import describe
+from trainvitals.pipeline.faults import Faults, describe
 from trainvitals.pipeline.plugins import Run
 from trainvitals.sources.training.gpu_queue import GpuQueue, capturing_graph
 
@@ -19,7 +19,7 @@ _MOST_NAMES_REMEMBERED = 20_000
 _LONGEST_TEXT = 100_000  # Python's csv module refuses much longer cells
 
 
-class _OnItsWay:
+class _PendingCopy:
     """A tensor whose copy to the host is queued on its device."""
 
     def __init__(self, tensor: Any) -> None:
@@ -35,7 +35,7 @@ class _OnItsWay:
             self.marker.record()
 
 
-def _scalar(value: Any) -> Scalar | _OnItsWay:
+def _scalar(value: Any) -> Scalar | _PendingCopy:
     if hasattr(value, "placements"):  # reading a DTensor that is not replicated is a collective
         if not all(placement.is_replicate() for placement in value.placements):
             raise ValueError("it is a DTensor that is not replicated; reduce it first")
@@ -44,7 +44,7 @@ def _scalar(value: Any) -> Scalar | _OnItsWay:
         if value.numel() != 1:
             raise ValueError(f"it has {value.numel()} elements, not one")
         if value.device.type not in ("cpu", "meta"):
-            return _OnItsWay(value)
+            return _PendingCopy(value)
         value = value.detach().item()
     elif hasattr(value, "item") and hasattr(value, "size"):
         if value.size != 1:
@@ -68,10 +68,14 @@ def _clean(text: str) -> str:
 
 
 class MetricsLog:
-    def __init__(self, run: Run, publish: Callable[[MetricsEvent, bool], None]) -> None:
+    """The publisher of logged rows, in order, once their tensors have reached the host."""
+
+    def __init__(
+        self, run: Run, faults: Faults, publish: Callable[[MetricsEvent, bool], None]
+    ) -> None:
         self.queue = GpuQueue()
         self._rank, self._attempt = run.rank, run.attempt
-        self._faults = run._shared.faults
+        self._faults = faults
         self._publish = publish
         self._good_names: set[str] = set()
 
@@ -97,7 +101,7 @@ class MetricsLog:
         if step is not None:
             self._read(snapshot, None, step, _scalar)
         finish = partial(self._finish, time(), snapshot, block)
-        markers = [value.marker for value in snapshot.values() if isinstance(value, _OnItsWay)]
+        markers = [value.marker for value in snapshot.values() if isinstance(value, _PendingCopy)]
         if markers or self.queue.waiting:
             self.queue.add(_AllOf(markers) if markers else None, finish)
         else:
@@ -124,13 +128,13 @@ class MetricsLog:
             self._faults.record("log", f"cannot log {label}: {reason}", key=label)
 
     def _finish(self, at: float, snapshot: dict[Any, Any], block: bool, passed: bool) -> None:
-        def arrived(value: _OnItsWay) -> Any:
+        def arrived(value: _PendingCopy) -> Any:
             if not passed:
                 raise ValueError("its device never delivered it")
             return _scalar(value.copy)
 
         for name, value in list(snapshot.items()):
-            if isinstance(value, _OnItsWay):
+            if isinstance(value, _PendingCopy):
                 self._read(snapshot, name, value, arrived)
         step = snapshot.pop(None, None)
         if step is not None:
@@ -146,6 +150,8 @@ class MetricsLog:
 
 
 class _AllOf:
+    """A marker that is passed once all of several are."""
+
     def __init__(self, markers: list[Any]) -> None:
         self._markers = markers
 

@@ -1,225 +1,377 @@
-"""Batch timing: one `step` event a batch, for Lightning and plain loops alike."""
+"""The one way in for whatever runs on the training thread."""
 
+import functools
+import operator
 import time
-from collections.abc import Callable
-from time import perf_counter
-from typing import Any
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
+from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
 from msgspec.structs import replace
 
-from trainvitals.pipeline.events import Event, LoaderEvent, Phase, Stage, StepEvent
-from trainvitals.pipeline.plugins import HookSource, Run
-from trainvitals.sources.allocator import AllocatorSource
+from trainvitals.pipeline.events import LoaderEvent, Phase, Stage, StepEvent
+from trainvitals.pipeline.plugins import Probe, Run
+from trainvitals.pipeline.runtime import Runtime
 from trainvitals.sources.training.batch_shape import batch_size
-from trainvitals.sources.training.gpu_clock import GpuClock
-from trainvitals.sources.training.host_clock import BatchTimes, StepClock
+from trainvitals.sources.training.batch_timer import BatchTimer, OpenBatch
+from trainvitals.sources.training.gpu_clock import GpuClock, training_device
+from trainvitals.sources.training.loader_settings import loader_settings
+from trainvitals.sources.training.logged_values import MetricsLog
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_ORIGIN = "source batch"
+_STAGES = get_args(Stage)
+_ACTIVITIES = ("data_wait", "transfer", "checkpoint", "callback", "other")
+_PHASES = ("forward", "backward", "optimizer", "compute", "other")
+_BATCHES_TO_FIND_DEVICE = 3  # a script may first touch the GPU inside its loop
 
 
-class BatchSource(HookSource):
-    """`gpu_timing` puts two CUDA events on the stream for each batch."""
+def _never_raises(
+    method: Callable[Concatenate["Recorder", P], T],
+) -> Callable[Concatenate["Recorder", P], T | None]:
+    """The guard: a fault is counted, warned of once and survived. Once closed, nothing runs."""
 
-    def __init__(self, gpu_timing: bool = True) -> None:
-        self.gpu_timing = gpu_timing
+    @functools.wraps(method)
+    def guarded(self: "Recorder", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        if self._recording:
+            try:
+                return method(self, *args, **kwargs)
+            except Exception as error:
+                self._runtime.faults.survived(_ORIGIN, error)
+        return None
 
-
-class Batch:
-    """A batch that has begun and is not yet published."""
-
-    __slots__ = ("elements", "place", "probed", "samples", "stage", "stretches", "times", "util")
-
-    stage: Stage
-    place: tuple[int, int | None, int | None, int | None]  # step, epoch, batch, dataloader
-    times: BatchTimes
-    samples: int | None
-    elements: int | None
-    util: float | None
-    probed: bool
-    stretches: list[tuple[Any, Any, Any]]
+    return guarded
 
 
-class BatchTimer:
-    """Runs on the training thread. Its callers guard it, so it may raise."""
+class Recorder:
+    """An agent's recorder of batches, logged values and models. None of its methods raises.
 
-    def __init__(
+    Get one from `agent.recorder`. A loop uses `fetching` and `batch` with `with`, and a framework's
+    hooks use the `begin` and `end` calls. What is never marked is absent from the events.
+    """
+
+    def __init__(self, _runtime: Runtime | None = None) -> None:
+        self._recording = _runtime is not None
+        if _runtime is None:
+            return
+        self._runtime = _runtime
+        self._run, self._progress = _runtime.run, _runtime.progress
+        self._timing = _runtime.config.batch_timing
+        self._timer = BatchTimer(_runtime.bus.publish if self._timing else lambda event: None)
+        self._metrics = MetricsLog(self._run, _runtime.faults, _runtime.bus.publish)
+        self._probes = _runtime.probes()
+        self._loaders: dict[tuple[str, int | None], LoaderEvent] = {}
+        self._model: weakref.ref[Any] | None = None
+        self._epoch: int | None = None
+        self._next_step = 0
+
+    @property
+    def run(self) -> Run | None:
+        """The same read-only view that plugins get, or None if nothing is being recorded."""
+        return self._run if self._recording else None
+
+    def fetching(self, stage: str | None = None) -> "_Block":
+        """A `with` block that waits for data: for the open batch, or else for the next."""
+        return _Block(lambda: self.begin("data_wait", stage), lambda _: self.end("data_wait"))
+
+    def batch(
         self,
-        run: Run,
-        publish_step: Callable[[StepEvent], None],
-        publish: Callable[[Event], None],
-        source: BatchSource | None,
-        allocator: AllocatorSource | None,
-    ) -> None:
-        self.clock = StepClock(perf_counter())
-        self.batch: Batch | None = None
-        self.gpu: GpuClock | None = None
-        self._run = run
-        self._shared = run._shared
-        self._publish_step = publish_step if source else lambda event: None
-        self._publish = publish
-        self._source = source
-        self._allocator = allocator
-        self._held: tuple[StepEvent, Batch] | None = None
-        self._loaders: dict[tuple[Stage, int | None], LoaderEvent] = {}
-
-    def use_device(self, device: int) -> None:
-        if self._shared.device is None:
-            self._shared.device = device
-            if self._source is not None and self._source.gpu_timing:
-                self.gpu = GpuClock(device, self._publish_step)
-
-    def describe_loader(self, stage: Stage, index: int | None, loader: Any) -> None:
-        loader = getattr(loader, "_dataloader", loader)  # Fabric's wrapper
-        sampler = getattr(loader, "batch_sampler", None)
-        try:
-            batches = len(loader) if hasattr(loader, "num_workers") else None
-        except Exception:
-            batches = None
-        event = LoaderEvent(
-            time=0.0,
-            stage=stage,
-            dataloader=index,
-            batch_size=_setting(loader, "batch_size", int) or _setting(sampler, "batch_size", int),
-            batches=batches,
-            workers=_setting(loader, "num_workers", int),
-            persistent_workers=_setting(loader, "persistent_workers", bool),
-            pin_memory=_setting(loader, "pin_memory", bool),
-            prefetch_factor=_setting(loader, "prefetch_factor", int),
+        data: Any = None,
+        *,
+        stage: str | None = None,
+        step: int | None = None,
+        samples: int | None = None,
+        tokens: int | None = None,
+    ) -> "_Block":
+        """A `with` block that is one batch, as from `begin_batch` to `end_batch`."""
+        details: dict[str, Any] = {
+            "stage": stage,
+            "step": step,
+            "samples": samples,
+            "tokens": tokens,
+        }
+        return _Block(
+            functools.partial(self.begin_batch, data, **details),
+            lambda failed: self.end_batch(completed=not failed),
         )
-        if (
-            self._source
-            and event.workers is not None
-            and self._loaders.get((stage, index)) != event
-        ):
-            self._loaders[stage, index] = event
-            self._publish(replace(event, time=time.time()))
 
-    def begin(
-        self, stage: Stage, data: Any, place: tuple[int, int | None, int | None, int | None]
-    ) -> Batch:
-        if self._held is not None:
-            self.release()
-        batch = self.batch = Batch()
-        batch.stage, batch.place, batch.stretches = stage, place, []
-        batch.samples, batch.elements = size = batch_size(data)
-        batch.util = self._utilisation() if self._shared.gpus else None
-        self._shared.step = place[0]
-        batch.probed = self._allocator is not None and self._allocator.wants(stage, *size)
-        if batch.probed:
-            self._probe("start", batch)
-        if self.gpu is not None:
-            self._on_gpu(self.gpu.start)
-        batch.times = self.clock.begin(stage, perf_counter())
-        return batch
+    @_never_raises
+    def begin(self, activity: str, stage: str | None = None) -> None:
+        """Begins `data_wait`, `transfer`, `checkpoint`, `callback` or `other`. They may nest.
 
-    def switch(self, done: Phase | None, starting: Phase | None) -> None:
-        """A boundary between forward, backward and the optimizer."""
-        self.clock.switch(starting, perf_counter())
-        if done and self.batch is not None and self.batch.probed:
-            self._probe(done, self.batch)
+        `stage` says whose data is waited for, where that is not the current batch's or loop's.
+        """
+        self._timer.begin(activity if activity in _ACTIVITIES else _refuse(activity), stage)
 
-    def suspend(self) -> Batch | None:
-        """A nested loop starts; its time is not this batch's."""
-        batch, self.batch = self.batch, None
-        self.clock.pause(perf_counter())
-        if batch is not None and self.gpu is not None:
-            stretch = self._on_gpu(self.gpu.pause)
-            batch.stretches += [stretch] if stretch else []
-        return batch
+    @_never_raises
+    def end(self, activity: str) -> None:
+        """Ends an activity, and any inside it."""
+        self._timer.end(activity)
 
-    def resume(self, batch: Batch) -> None:
-        self.batch = batch
-        if self.gpu is not None:
-            self._on_gpu(self.gpu.start)
-        self.clock.resume(batch.times, perf_counter())
+    @_never_raises
+    def begin_loop(
+        self, stage: str = "train", *, epoch: int | None = None, step: int | None = None
+    ) -> None:
+        """Begins a pass over a stage's data. A batch that is open waits until `end_loop`."""
+        self.end_loop(stage)
+        self._timer.begin_loop(_stage(stage))
+        if epoch is not None:
+            self._epoch = operator.index(epoch)
+        if step is not None:
+            self._progress.step = self._next_step = operator.index(step)
 
-    def end(self, *, hold: bool = False) -> StepEvent | None:
-        """With `hold`, the event waits for `release`, which can add the loop's closing work."""
-        batch = self.suspend()
-        if batch is None:
-            return None
-        times = batch.times
-        phases = times.phases
-        split = "backward" in phases
-        if batch.probed:
-            if times.phase == "optimizer":
-                self._probe("optimizer", batch)
-            self._probe("end", batch)
-        step, epoch, index, dataloader = batch.place
-        event = self._shared.last_batch = StepEvent(
+    @_never_raises
+    def end_loop(self, stage: str = "train") -> None:
+        """Ends a stage's loop, if one is open, and whatever is open inside it."""
+        timer = self._timer
+        while any(loop.stage == stage for loop in timer.loops):
+            while timer.batch is not None:
+                self._end_unannounced(timer.batch)
+            timer.end_loop()
+
+    @_never_raises
+    def begin_batch(
+        self,
+        data: Any = None,
+        *,
+        stage: str | None = None,
+        step: int | None = None,
+        samples: int | None = None,
+        tokens: int | None = None,
+        index: int | None = None,
+        dataloader: int | None = None,
+        parts: Sequence[Any] | None = None,
+        phase: str = "compute",
+    ) -> None:
+        """Begins a batch. Only the shapes of `data` are read, and it is not kept.
+
+        By default the stage is the loop's, or else `train`; the step and the index go on counting;
+        and the samples are read from the data. `parts` has one batch from each of the stage's
+        loaders, where several are combined. `phase` is what the batch starts with.
+        """
+        timer, progress = self._timer, self._progress
+        loop = timer.loops[-1] if timer.loops else None
+        stage = stage or (loop.stage if loop else "train")
+        if timer.batch is not None and timer.batch.event.stage == stage:
+            self._end_unannounced(timer.batch)
+        if loop is not None and loop.stage == stage:
+            index = loop.batches if index is None else operator.index(index)
+            loop.batches = index + 1
+        if progress.device is None and (index or 0) < _BATCHES_TO_FIND_DEVICE:
+            self.use_device(training_device(self._model() if self._model else data))
+        if step is None:
+            step = self._next_step if stage == "train" else progress.step or self._next_step
+        progress.step = step = operator.index(step)
+        if stage == "train":
+            self._next_step = step + 1
+        counted, elements = self._size(data, stage, dataloader)
+        if parts is not None:
+            counts = [self._size(part, stage, number)[0] for number, part in enumerate(parts)]
+            counted = sum(filter(None, counts)) if counts and None not in counts else None
+        event = StepEvent(
+            time=0.0,
             rank=self._run.rank,
             attempt=self._run.attempt,
-            stage=batch.stage,
+            stage=_stage(stage),
             step=step,
-            epoch=epoch,
+            epoch=self._epoch,
             batch=index,
             dataloader=dataloader,
-            samples=batch.samples,
-            elements=batch.elements,
-            data_wait_s=_rounded(times.wait),
-            transfer_s=_rounded(times.transfer),
-            compute_s=_rounded(times.compute),
-            other_s=_rounded(times.other),
-            forward_s=_rounded(phases.get("forward")) if split else None,
-            backward_s=_rounded(phases["backward"]) if split else None,
-            optimizer_s=_rounded(phases.get("optimizer")),
-            checkpoint_s=_rounded(times.checkpoint),
-            gpu_util_start_pct=batch.util,
-            gpu_util_end_pct=self._utilisation() if self._shared.gpus else None,
+            samples=counted if samples is None else _count(samples),
+            elements=elements,
+            tokens=None if tokens is None else _count(tokens),
+            gpu_util_start_pct=self._gpu_util_pct() if progress.gpus else None,
         )
-        if hold:
-            self._held = event, batch
-        else:
-            self._finish(event, batch)
+        probes = [probe for probe in self._probes if self._ask(probe, probe[1].wants, event)]
+        if probes:
+            self._read(probes, event, "start")
+        phase = phase if phase in _PHASES else _refuse(phase, _PHASES)
+        timer.begin_batch(event, phase, data).probes = probes
+
+    @_never_raises
+    def phase(self, name: str) -> None:
+        """Marks what the open batch does from now on.
+
+        `forward`, `backward` and `optimizer` are parts of its compute, `compute` is any other part,
+        and `other` is not compute.
+        """
+        ended = self._timer.switch(name if name in _PHASES else _refuse(name, _PHASES))
+        batch = self._timer.batch
+        if batch is not None and batch.probes and ended != name:
+            # What follows a forward pass that is not differentiated says nothing of its memory.
+            kept = ended == "forward" and name in ("backward", "compute")
+            if kept or ended in ("backward", "optimizer"):
+                self._read(batch.probes, batch.event, ended)  # type: ignore[arg-type]
+
+    @_never_raises
+    def end_batch(self, *, completed: bool = True) -> StepEvent | None:
+        """Ends the open batch and returns its host times. One not `completed` is dropped."""
+        timer, batch = self._timer, self._timer.batch
+        if batch is None:
+            return None
+        if not completed:
+            timer.drop_batch(batch)
+            return None
+        if batch.probes:
+            self.phase("other")
+            self._read(batch.probes, batch.event, "end")
+        util_pct = self._gpu_util_pct() if self._progress.gpus else None
+        event = self._progress.last_batch = timer.end_batch(batch, util_pct)
+        if self._metrics.queue.waiting:
+            self._metrics.queue.poll()
         return event
 
-    def release(self, *, loop_ended: bool = False) -> None:
-        held, self._held = self._held, None
-        if held is not None:
-            event, batch = held
-            if loop_ended:
-                other_s = batch.times.other + self.clock.overhead(perf_counter())
-                event = replace(event, time=time.time(), other_s=_rounded(other_s))
-            self._finish(event, batch)
+    @_never_raises
+    def log(
+        self, values: Mapping[str, Any], step: int | None = None, *, block: bool = True
+    ) -> None:
+        """Records numbers, text, and one-element tensors or arrays, as they are now.
 
-    def flush(self) -> None:
-        self.release()
-        if self.gpu is not None:
-            self.gpu.queue.drain()
+        With `block`, a caller that logs faster than the files are written waits for them.
+        """
+        progress = self._progress
+        if step is None:
+            step = progress.step
+        elif progress.last_batch is None and self._timer.batch is None and type(step) is int:
+            progress.step = step  # with no batches to count, these steps are the x-axis
+        self._metrics.log(values, step, block)
 
-    def close(self) -> None:
-        self.release()
-        if self.gpu is not None:
-            self.gpu.queue.close()
+    @_never_raises
+    def watch(self, model: Any, optimizers: Sequence[Any] = ()) -> None:
+        """Names the model that is about to run, so that its size and its device are recorded."""
+        for probe in self._probes:
+            if (event := self._ask(probe, probe[1].watch, model, optimizers)) is not None:
+                self._runtime.publish(event, origin=probe[0])
+        self._model = weakref.ref(model)
+        if self._progress.device is None:
+            self.use_device(training_device(model))
 
-    def _finish(self, event: StepEvent, batch: Batch) -> None:
-        if self.gpu is not None and batch.stretches:
-            self.gpu.finish(event, batch.stretches)
-        else:
-            self._publish_step(event)
+    @_never_raises
+    def describe_loader(
+        self,
+        loader: Any,
+        stage: str = "train",
+        index: int | None = None,
+        *,
+        batches: int | None = None,
+    ) -> None:
+        """Records a loader's settings, if they have changed. The loader is never called."""
+        event = loader_settings(loader, _stage(stage), index, batches)
+        if event is None:
+            self._loaders.pop((stage, index), None)
+        elif self._loaders.get((stage, index)) != event:
+            self._loaders[stage, index] = event
+            if self._timing:
+                self._runtime.publish(replace(event, time=time.time()))
 
-    def _on_gpu(self, call: Callable[[], Any]) -> Any:
-        """A failing GPU costs its own figures, and not the batch's others."""
-        try:
-            return call()
-        except Exception as error:
-            self._shared.faults.survived("GPU timing", error)
-            return None
+    @_never_raises
+    def use_device(self, device: Any) -> None:
+        """Names the device that this rank trains on, where a framework knows it in advance."""
+        if self._progress.device is None and getattr(device, "type", None) == "cuda":
+            self._progress.device = index = device.index or 0
+            if self._timing and self._timing.gpu_timing:
+                self._timer.gpu = GpuClock(index, self._runtime.bus.publish, self._runtime.faults)
 
-    def _utilisation(self) -> float | None:
-        gpu = self._shared.own_gpu()
+    @_never_raises
+    def warn(self, message: str) -> None:
+        """Tells the user, once, of something that will not be measured."""
+        self._runtime.faults.notice(_ORIGIN, message)
+
+    def guard(self, function: Callable[P, T]) -> Callable[P, T | None]:
+        """Gives an integration's own code the same guard. After a fault, it returns None."""
+        return functools.partial(self._call, function)
+
+    @_never_raises
+    def _call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        return function(*args, **kwargs)
+
+    @_never_raises
+    def _flush(self) -> None:
+        self._timer.release()
+        self._metrics.queue.drain()
+        if self._timer.gpu is not None:
+            self._timer.gpu.queue.drain()
+
+    def _close(self, *, failed: bool) -> None:
+        if self._recording:
+            if failed:  # a batch that an exception cut short was not a batch
+                self.end_batch(completed=False)
+            elif self._timer.batch is not None:
+                self._call(self._end_unannounced, self._timer.batch)
+            self._call(self._timer.release)
+            self._call(self._metrics.queue.close)
+            if self._timer.gpu is not None:
+                self._call(self._timer.gpu.queue.close)
+        self._disown()
+
+    def _disown(self) -> None:
+        self._recording = False
+
+    def _end_unannounced(self, batch: OpenBatch) -> None:
+        """Ends a batch that a loop broke out of, or drops one that it skipped."""
+        self._timer.switch("other")
+        self.end_batch(completed=not batch.times.keys().isdisjoint(_PHASES[:-1]))
+        if self._timer.batch is batch:
+            self._timer.batch = batch.outer  # ending it failed, and must not be tried for ever
+
+    def _size(self, data: Any, stage: str, index: int | None) -> tuple[int | None, int | None]:
+        loader = self._loaders.get((stage, index))
+        return batch_size(data, loader.batch_size if loader else None)
+
+    def _gpu_util_pct(self) -> float | None:
+        gpu = self._run.gpu
         return None if gpu is None else gpu.util_pct
 
-    def _probe(self, phase: Phase, batch: Batch) -> None:
-        assert self._allocator is not None
-        probe = self._allocator.probe
-        if event := self._on_gpu(lambda: probe(phase, batch.stage, batch.samples, batch.elements)):
-            self._publish(event)
+    def _read(self, probes: list[tuple[str, Probe]], batch: StepEvent, phase: Phase) -> None:
+        for probe in probes:
+            self._timer.begin("other", None)  # a reading is no part of the model's work
+            event = self._ask(probe, probe[1].read, batch, phase)
+            self._timer.end("other")
+            if event is not None:
+                self._runtime.publish(event, origin=probe[0])
+
+    def _ask(self, probe: tuple[str, Probe], method: Callable[..., T], *args: Any) -> T | None:
+        """A probe's fault costs only its own readings."""
+        try:
+            return method(*args)
+        except Exception as error:
+            self._runtime.faults.survived(probe[0], error)
+            return None
 
 
-def _rounded(seconds: float | None) -> float | None:
-    """To 0.1 µs: further digits are noise, and a quarter of the files. `round` is far slower."""
-    return None if seconds is None else int(seconds * 1e7 + 0.5) / 1e7
+class _Block:
+    """A `with` block made of two calls. It lets every exception through."""
+
+    __slots__ = ("_begin", "_end")
+
+    def __init__(self, begin: Callable[[], object], end: Callable[[bool], object]) -> None:
+        self._begin: Callable[[], object] | None = begin
+        self._end = end
+
+    def __enter__(self) -> None:
+        begin, self._begin = self._begin, None  # or the block would keep its batch in memory
+        if begin is not None:
+            begin()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._end(error is not None)
 
 
-def _setting(loader: Any, name: str, expected: type) -> Any:
-    value = getattr(loader, name, None)
-    return value if type(value) is expected else None
+def _stage(name: Any) -> Stage:
+    stage: Stage = name if name in _STAGES else _refuse(name, _STAGES)
+    return stage
+
+
+def _refuse(name: object, known: Sequence[str] = _ACTIVITIES) -> Any:
+    raise ValueError(f"expected one of {', '.join(known)}, not {name!r}")
+
+
+def _count(value: Any) -> int | None:
+    """A count on a device is left out, since reading it would wait for the device."""
+    on_device = getattr(getattr(value, "device", None), "type", "cpu") != "cpu"
+    return None if on_device else operator.index(value)

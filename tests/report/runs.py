@@ -19,7 +19,7 @@ from trainvitals.pipeline.rundir.layout import (
     FORMAT_VERSION,
     RECORD_FILE,
     Attempt,
-    Hardware,
+    MachineRecord,
     RunRecord,
     rank_folder,
 )
@@ -119,7 +119,7 @@ class Process:
         path = self.folder / RECORD_FILE
         record = RunRecord(
             format_version=FORMAT_VERSION,
-            hardware=Hardware(cpu="Test CPU"),
+            hardware=MachineRecord(cpu="Test CPU"),
             software={"torch": "2.13.0", "python": "3.11.7"},
         )
         if path.exists():

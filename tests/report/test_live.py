@@ -3,7 +3,7 @@ import tracemalloc
 from tests.report.runs import EPOCH, Process, codes
 from trainvitals.pipeline.plugins import Run
 from trainvitals.report.live import LiveAnalysis
-from trainvitals.report.read.reader import read_report
+from trainvitals.report.rules.analysis import read_report
 
 
 def watched(process, world_size=1):

@@ -49,7 +49,7 @@ class Broken(Recorder):
 
 
 def opened(folder, rank=0):
-    sink, run = LoggersSink(), Run(dir=folder, rank=rank)
+    sink, run = LoggersSink(), Run(dir=folder, rank=rank, _plugin="sink loggers")
     sink.open(run)
     return sink, run
 
@@ -111,7 +111,7 @@ def test_a_failing_logger_is_counted_and_the_others_go_on(tmp_path, capsys):
         sink.write([step()])
         sink.forward([Broken(), logger], number)
     assert logger.rows == [(number, {COMPUTE: 1.0}) for number in range(3)]
-    assert run._shared.faults.counts["sink loggers"] == 3
+    assert run._faults.counts["sink loggers"] == 3
     (warning,) = capsys.readouterr().err.splitlines()
     assert "Broken" in warning and "no route" in warning
 
@@ -165,7 +165,7 @@ class Delivered(L.Callback):
         self.monitor = monitor
 
     def on_train_batch_start(self, *args):
-        self.monitor._session.runtime.bus.flush()
+        self.monitor._agent._session.runtime.bus.flush()
 
 
 def fit_and_test(folder, loggers, model=None):

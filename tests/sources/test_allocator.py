@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+from tests.readers import events as recorded
+from trainvitals import Agent, StepEvent
 from trainvitals.pipeline.plugins import Run
 from trainvitals.report.aggregate.batch_forecast import BatchForecaster
 from trainvitals.sources.allocator import AllocatorSource
@@ -77,13 +79,17 @@ def cuda(monkeypatch):
     return cuda
 
 
+def batch_of(stage, samples, elements):
+    return StepEvent(stage=stage, step=0, samples=samples, elements=elements)
+
+
 def wanted(source, sizes, stage="train", accumulate=1):
     indices = []
     for index, (samples, elements) in enumerate(sizes):
-        if source.wants(stage, samples, elements):
+        if source.wants(batch_of(stage, samples, elements)):
             indices.append(index)
             if stage == "train" and (index + 1) % accumulate == 0:
-                source.probe("optimizer", stage, samples, elements)
+                source.read(batch_of(stage, samples, elements), "optimizer")
     return indices
 
 
@@ -91,14 +97,14 @@ def test_without_cuda_it_is_silent_and_starts_nothing(source, capsys):
     if torch.cuda.is_initialized():
         pytest.skip("an earlier test used the GPU")
     assert source.poll() == []
-    assert not source.wants("train", 8, 80)
-    assert source.probe("start", "train", 8, 80) is None
+    assert not source.wants(batch_of("train", 8, 80))
+    assert source.read(batch_of("train", 8, 80), "start") is None
     assert not torch.cuda.is_initialized()
     assert capsys.readouterr().err == ""
 
 
 def test_nothing_is_wanted_before_it_opens(cuda):
-    assert not AllocatorSource().wants("train", 8, 80)
+    assert not AllocatorSource().wants(batch_of("train", 8, 80))
 
 
 def test_a_poll_covers_only_devices_that_this_process_has_used(source, cuda):
@@ -111,9 +117,9 @@ def test_a_poll_covers_only_devices_that_this_process_has_used(source, cuda):
 def test_the_ranks_own_device_is_read_once_it_is_known(source, run, cuda):
     cuda.peaks[0] = 30
     assert [event.index for event in source.poll()] == [0, 1]
-    run._shared.device = 0
+    run._progress.device = 0
     assert [event.index for event in source.poll()] == [0]
-    assert source.probe("end", "val", 1, 1).index == 0
+    assert source.read(batch_of("val", 1, 1), "end").index == 0
 
 
 def test_batches_before_cuda_starts_do_not_use_up_the_schedule(source, cuda):
@@ -154,40 +160,43 @@ def test_few_batches_of_varying_length_are_read(source, cuda, order, most):
 def test_only_the_first_training_batch_lists_allocations(source, cuda):
     largest = []
     for batch in range(3):
-        assert source.wants("train", 8, 80)
-        start = source.probe("start", "train", 8, 80)
+        assert source.wants(batch_of("train", 8, 80))
+        start = source.read(batch_of("train", 8, 80), "start")
         cuda.live += [(100 + batch, 40), (200 + batch, 60)]
-        largest.append(source.probe("forward", "train", 8, 80).largest_new_bytes)
+        largest.append(source.read(batch_of("train", 8, 80), "forward").largest_new_bytes)
     assert (start.phase, start.samples, start.elements, start.limit_bytes) == ("start", 8, 80, 5000)
     assert (largest, cuda.snapshots) == ([60, None, None], 2)
 
 
 def test_an_allocator_with_no_snapshots_is_not_asked_for_one(source, cuda):
     cuda.backend = "cudaMallocAsync"
-    source.wants("train", 8, 80)
-    events = [source.probe(phase, "train", 8, 80) for phase in PHASES]
+    source.wants(batch_of("train", 8, 80))
+    events = [source.read(batch_of("train", 8, 80), phase) for phase in PHASES]
     assert [event.largest_new_bytes for event in events] == [None] * 5
     assert cuda.snapshots == 0
 
 
-def test_a_failed_reading_is_counted_and_warned_of_once(source, run, cuda, capsys):
-    run._shared.device = 7
-    assert [source.probe(phase, "train", 8, 80) for phase in PHASES] == [None] * 5
-    assert run._shared.faults.counts["source allocator"] == 5
+def test_a_failed_reading_is_counted_and_warned_of_once(cuda, capsys):
+    config = {"sources": {"batch": {"gpu_timing": False}, "allocator": None}}
+    with Agent(config, dir="run") as agent:
+        cuda.peaks.clear()
+        list(agent.steps(range(3)))
+    assert len(recorded("run", "step")) == 3
+    assert recorded("run", "health", source="allocator")[-1]["errors"] >= 6
     assert capsys.readouterr().err.count("allocator") == 1
 
 
 @pytest.mark.gpu
 def test_real_readings_match_torchs_and_leave_its_peak(source, run):
-    run._shared.device = torch.cuda.current_device()
+    run._progress.device = torch.cuda.current_device()
     torch.empty(50_000_000, dtype=torch.uint8, device="cuda")
     peak = torch.cuda.max_memory_allocated()
-    assert source.wants("train", 1, 1)
+    assert source.wants(batch_of("train", 1, 1))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        start = source.probe("start", "train", 1, 1)
+        start = source.read(batch_of("train", 1, 1), "start")
         kept = torch.empty(2**19, dtype=torch.uint8, device="cuda")
-        forward = source.probe("forward", "train", 1, 1)
+        forward = source.read(batch_of("train", 1, 1), "forward")
         (poll,) = source.poll()
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -29,7 +29,7 @@ class Training:
         for _ in range(count):
             self.pause(compute_s)
             self.step += 1
-            self.run._shared.last_batch = StepEvent(
+            self.run._progress.last_batch = StepEvent(
                 stage=stage, step=self.step, compute_s=compute_s
             )
             self.pause(self.watchdog.interval)

@@ -12,7 +12,7 @@ _SENT_BY_KERNEL = 0x80  # si_code of a key pressed at the terminal, which the ch
 
 
 class Child:
-    """Make it before any thread starts, so that every thread holds signals for `run`."""
+    """The command under `run`. Make it before any thread starts, so that all hold its signals."""
 
     def __init__(self) -> None:
         known = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from trainvitals.pipeline.config.loader import run_folder
 from trainvitals.pipeline.rundir.claim import DEFAULT_PARENT
-from trainvitals.report.read.reader import read_report
 from trainvitals.report.render import terminal
 from trainvitals.report.render.comparison import compare, print_comparison
 from trainvitals.report.render.text import print_report
+from trainvitals.report.rules.analysis import read_report
 
 _RUNS = ("starved", "fed")
 

@@ -49,6 +49,8 @@ class Digits(Dataset[Sample]):
 
 
 class DigitReader(L.LightningModule):
+    """A small convolutional network."""
+
     def __init__(self) -> None:
         super().__init__()
         layers: list[nn.Module] = []

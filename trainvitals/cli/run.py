@@ -11,7 +11,6 @@ from trainvitals.cli.child import Child, die_as_the_child_did
 from trainvitals.pipeline.config.loader import config_file
 from trainvitals.pipeline.ending import ending_of_exit_code
 from trainvitals.pipeline.faults import ConfigError, say
-from trainvitals.pipeline.plugins import Shared
 from trainvitals.pipeline.rundir.claim import claim
 from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE, DIR_VARIABLE, detect_launch
 from trainvitals.pipeline.runtime import Runtime
@@ -33,8 +32,9 @@ def run(args: argparse.Namespace) -> int:
 
     child = Child()
     launch = detect_launch()
-    shared = Shared(launcher=True)
-    runtime = Runtime(config, launch, shared, lambda: claim(launch, config.dir, launcher=True))
+    runtime = Runtime(
+        config, launch, lambda: claim(launch, config.dir, launcher=True), is_launcher=True
+    )
     runtime.start(command)
     root = runtime.place.root
     if launch.rank == 0:

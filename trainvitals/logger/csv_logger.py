@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.fabric.loggers.logger import _DummyExperiment
-from lightning.fabric.utilities.logger import _convert_params
 from lightning.pytorch.utilities import rank_zero_only
 
-from trainvitals.integrations.lightning.packages import both
+from trainvitals.integrations.lightning.packages import lightning_classes
 from trainvitals.logger.experiment import Experiment, experiment_in
 from trainvitals.pipeline.config.loader import Config, load_config, run_folder
 from trainvitals.pipeline.faults import ConfigError
@@ -25,16 +23,29 @@ if TYPE_CHECKING:
     from lightning.pytorch.loggers import CSVLogger as AnyCsvLogger
 else:
 
-    class AnyCsvLogger(*both("loggers", "CSVLogger")):
-        """Only for such a logger is `trainer.log_dir` the version folder."""
+    class AnyCsvLogger(*lightning_classes("loggers", "CSVLogger")):
+        """A CSVLogger of either package. Only for one is `trainer.log_dir` the version folder."""
 
 
 _VERSION_FOLDER = re.compile(r"version_([0-9]+)(_.*)?")
 _ranks: Any = rank_zero_only  # Lightning keeps the process's rank on this function
 
 
+class _SilentExperiment:
+    """What other ranks get as `experiment`: any call does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None
+
+    def __getitem__(self, index: object) -> "_SilentExperiment":
+        return self
+
+    def __setitem__(self, index: object, value: object) -> None:
+        pass
+
+
 class VitalsLogger(AnyCsvLogger):
-    """Writes `metrics.csv` and `hparams.yaml` as CSVLogger does, off the training thread.
+    """A logger that writes `metrics.csv` and `hparams.yaml` as CSVLogger does.
 
     Args:
         save_dir: The folder that holds `name`.
@@ -74,7 +85,7 @@ class VitalsLogger(AnyCsvLogger):
         self._config_source = config
         self._writer: Experiment | None = None
         self._versions()
-        self._further_sinks()
+        self._extra_sinks()
 
     @property
     def root_dir(self) -> str:
@@ -111,7 +122,7 @@ class VitalsLogger(AnyCsvLogger):
     @property
     def experiment(self) -> Any:
         if _ranks.rank > 0:
-            return _DummyExperiment()
+            return _SilentExperiment()
         writer = self._own_writer()
         writer.open()
         return writer
@@ -125,7 +136,9 @@ class VitalsLogger(AnyCsvLogger):
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace | None = None) -> None:
         if _ranks.rank == 0:
-            self._own_writer().log_hparams(_convert_params(params))
+            self._own_writer().log_hparams(
+                vars(params) if isinstance(params, Namespace) else params or {}
+            )
 
     def save(self) -> None:
         """Does not wait, since the Trainer calls it after every row."""
@@ -146,7 +159,7 @@ class VitalsLogger(AnyCsvLogger):
     def _versions(self) -> Path:
         return run_folder(os.path.join(self._save_dir, self._name) or ".")
 
-    def _further_sinks(self) -> Config | None:
+    def _extra_sinks(self) -> Config | None:
         return (
             None
             if self._config_source is None
@@ -155,5 +168,5 @@ class VitalsLogger(AnyCsvLogger):
 
     def _own_writer(self) -> Experiment:
         if self._writer is None:
-            self._writer = experiment_in(self.log_dir, self._further_sinks())
+            self._writer = experiment_in(self.log_dir, self._extra_sinks())
         return self._writer

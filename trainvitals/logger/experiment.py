@@ -15,7 +15,6 @@ from trainvitals.pipeline.config.loader import Config, SinkEntry
 from trainvitals.pipeline.ending import ending_of
 from trainvitals.pipeline.events import RunEvent
 from trainvitals.pipeline.faults import Faults
-from trainvitals.pipeline.plugins import Shared
 from trainvitals.pipeline.rundir.claim import claim
 from trainvitals.pipeline.rundir.launch import detect_launch
 from trainvitals.pipeline.runtime import Runtime
@@ -25,26 +24,28 @@ from trainvitals.sources.training.logged_values import MetricsLog
 _by_folder: "weakref.WeakValueDictionary[str, Experiment]" = weakref.WeakValueDictionary()
 
 
-def experiment_in(log_dir: str, further: Config | None) -> "Experiment":
+def experiment_in(log_dir: str, extra_sinks: Config | None) -> "Experiment":
     """One a folder in each process, so that a logger and its copies share a writer."""
     key = os.path.realpath(log_dir)
     experiment = _by_folder.get(key)
     if experiment is None:
-        experiment = _by_folder[key] = Experiment(log_dir, further)
+        experiment = _by_folder[key] = Experiment(log_dir, extra_sinks)
     elif experiment.metrics_log is None:
-        experiment.further = further
+        experiment.extra_sinks = extra_sinks
     return experiment
 
 
 class Experiment:
+    """The writer of one version folder."""
+
     NAME_METRICS_FILE = "metrics.csv"
     NAME_HPARAMS_FILE = "hparams.yaml"
 
-    def __init__(self, log_dir: str, further: Config | None) -> None:
+    def __init__(self, log_dir: str, extra_sinks: Config | None) -> None:
         self.log_dir = log_dir
         self.metrics_file_path = os.path.join(log_dir, self.NAME_METRICS_FILE)
         self.hparams: dict[str, Any] = {}
-        self.further = further
+        self.extra_sinks = extra_sinks
         self.metrics_log: MetricsLog | None = None
         self._folder = Path(log_dir).absolute()
         self._runtime: Runtime | None = None
@@ -111,14 +112,15 @@ class Experiment:
             inputs=frozenset({"metrics"}),
             when_full="wait",
         )
-        further = self.further or Config()
+        extra_sinks = self.extra_sinks or Config()
         # A csv sink in this folder would write the same metrics.csv.
         others = [
-            e for e in further.sinks if not issubclass(e.cls, CsvSink) or e.options.get("dir")
+            e for e in extra_sinks.sinks if not issubclass(e.cls, CsvSink) or e.options.get("dir")
         ]
-        config = replace(further, sources=(), sinks=(table, *others))
+        config = replace(extra_sinks, sources=(), sinks=(table, *others))
         launch = replace(detect_launch(), rank=0, local_rank=0, world_size=1, local_world_size=1)
-        runtime = Runtime(config, launch, Shared(self._faults), lambda: claim(launch, self._folder))
-        runtime.start(sys.orig_argv if self.further else None)
-        self._runtime, self.metrics_log = runtime, MetricsLog(runtime.run, runtime.bus.publish)
+        runtime = Runtime(config, launch, lambda: claim(launch, self._folder), faults=self._faults)
+        runtime.start(sys.orig_argv if self.extra_sinks else None)
+        self._runtime = runtime
+        self.metrics_log = MetricsLog(runtime.run, self._faults, runtime.bus.publish)
         exit_hooks.remember(self)

@@ -7,23 +7,23 @@ from pathlib import Path
 
 from trainvitals.pipeline.events import Event, FindingEvent
 from trainvitals.pipeline.plugins import Run, Sink
-from trainvitals.report.aggregate.hardware import Hardware
 from trainvitals.report.aggregate.history import Folder, History, tightest_forecast
-from trainvitals.report.aggregate.pace import Pace
 from trainvitals.report.render.sentences import VERDICT_NAMES, forecast_line, pace_line
 from trainvitals.report.results import Finding
-from trainvitals.report.rules.findings import IDLE_S, resource_findings
-from trainvitals.report.rules.verdict import Judgement, judge
+from trainvitals.report.rules.findings.gpus import IDLE_S
+from trainvitals.report.rules.registry import Live, derived_findings
+from trainvitals.report.rules.summary import RunSummary
+from trainvitals.report.rules.verdict import judge
 from trainvitals.report.units import one_line, percent
 
 _JUDGE_EVERY_S = 60.0
 _MOST_PENDING = 512  # analysed in about half a millisecond, so training is not held up
 _PATIENCE_S = 600.0  # a GPU is rightly idle while a job loads its data and compiles
-_EARLY_CODES = frozenset({"idle_gpu", "host_memory_creep", "gpu_memory_creep"})
+_ALL_LIVE: tuple[Live, ...] = ("at_once", "once_settled")
 
 
 class LiveAnalysis(Sink):
-    """Publishes each finding once, when it becomes evident, and sums up at the end."""
+    """The sink that publishes each finding when it becomes evident, and sums up at the end."""
 
     def __init__(self, publish: Callable[[FindingEvent], object]) -> None:
         self._publish = publish
@@ -51,9 +51,11 @@ class LiveAnalysis(Sink):
                     self._catch_up()
                 return
             self._next_judgement = now + _JUDGE_EVERY_S
-            history, pace, _, findings = self._assess()
-            if sum(stay.wall_s for stay in history.stays) < _PATIENCE_S and pace.seconds < IDLE_S:
-                findings = [found for found in findings if found.code not in _EARLY_CODES]
+            run = self._summed_up()
+            history = run.history
+            young = sum(process.wall_s for process in history.processes) < _PATIENCE_S
+            settled = not young or run.pace.seconds >= IDLE_S
+            findings = derived_findings(run, _ALL_LIVE if settled else ("at_once",))
             fresh = self._unpublished(history, findings)
         for event in fresh:
             self._publish(event)
@@ -61,9 +63,10 @@ class LiveAnalysis(Sink):
     def conclude(self) -> str:
         """Publishes the remaining findings, and returns the lines to print."""
         with self._lock:
-            history, pace, judgement, findings = self._assess()
-            fresh = self._unpublished(history, findings)
-            lines = self._summary(history, pace, judgement, findings) if history.judged else []
+            run = self._summed_up()
+            findings = derived_findings(run, _ALL_LIVE)
+            fresh = self._unpublished(run.history, findings)
+            lines = self._summary(run, findings) if run.history.judged else []
         for event in fresh:
             self._publish(event)
         return "\n".join(map(one_line, lines))
@@ -72,13 +75,11 @@ class LiveAnalysis(Sink):
         events, self._pending = self._pending, []
         self._folder.extend(events)
 
-    def _assess(self) -> tuple[History, Pace, Judgement, list[Finding]]:
+    def _summed_up(self) -> RunSummary:
         self._catch_up()
-        history = History(self._run.dir, [self._folder])
-        pace, hardware = Pace(history), Hardware(history)
-        pace.world_size = max(pace.world_size, self._run.world_size)
-        judgement = judge(history, pace, hardware)
-        return history, pace, judgement, judgement.findings + resource_findings(history, hardware)
+        run = RunSummary(History(self._run.dir, [self._folder]))
+        run.pace.world_size = max(run.pace.world_size, self._run.world_size)
+        return run
 
     def _unpublished(self, history: History, findings: Sequence[Finding]) -> list[FindingEvent]:
         fresh = [finding for finding in findings if finding.code not in self._published]
@@ -97,11 +98,10 @@ class LiveAnalysis(Sink):
             for finding in fresh
         ]
 
-    def _summary(
-        self, history: History, pace: Pace, judgement: Judgement, findings: Sequence[Finding]
-    ) -> list[str]:
+    def _summary(self, run: RunSummary, findings: Sequence[Finding]) -> list[str]:
+        history, pace, judgement = run.history, run.pace, judge(run)
         speed = pace_line(pace.samples_per_s, pace.step_time())
-        command = f"trainvitals report {shlex.quote(str(self._run._root))}"
+        command = f"trainvitals report {shlex.quote(str(self._run.root))}"
         if pace.world_size > 1:
             lines = [f"Rank {self._run.rank} of {pace.world_size}: {speed}"] if speed else []
             if lines and pace.all.data_wait_frac is not None:

@@ -1,11 +1,11 @@
 """The report as data. Every field is a key of `report --json`; what is unknown is None."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from trainvitals.pipeline.events import Scalar
-from trainvitals.report.aggregate.batch_forecast import BatchForecast
+from trainvitals.pipeline.figures import Figure
 
 Verdict = Literal["input_bound", "compute_bound", "overhead_bound", "straggler", "inconclusive"]
 Cause = Literal[
@@ -15,6 +15,8 @@ Certainty = Literal["certain", "likely", "possible"]
 
 
 class Finding(msgspec.Struct, kw_only=True):
+    """Something worth acting on, with its evidence."""
+
     code: str
     severity: Literal["info", "warning", "critical"] = "warning"
     message: str
@@ -23,18 +25,20 @@ class Finding(msgspec.Struct, kw_only=True):
 
 
 class TimeSpent(msgspec.Struct, kw_only=True):
-    """All attempts, averaged over ranks. The parts add up to `wall_s`."""
+    """Where all attempts' time went, averaged over ranks. The parts add up to `wall_s`."""
 
-    wall_s: float
-    startup_s: float | None = None
-    data_wait_s: float | None = None
-    compute_s: float | None = None
-    validation_s: float | None = None
-    checkpoint_s: float | None = None
-    other_s: float | None = None
+    wall_s: Annotated[float, Figure("time", "s", "sum")]
+    startup_s: Annotated[float | None, Figure("start-up", "s", "part")] = None
+    data_wait_s: Annotated[float | None, Figure("data wait", "s", "part")] = None
+    compute_s: Annotated[float | None, Figure("compute", "s", "part")] = None
+    validation_s: Annotated[float | None, Figure("validation", "s", "part")] = None
+    checkpoint_s: Annotated[float | None, Figure("checkpoints", "s", "part")] = None
+    other_s: Annotated[float | None, Figure("other", "s", "part")] = None
 
 
 class StepTime(msgspec.Struct, kw_only=True):
+    """The distribution of a training step's length."""
+
     mean_s: float
     p50_s: float
     p90_s: float
@@ -43,6 +47,8 @@ class StepTime(msgspec.Struct, kw_only=True):
 
 
 class ModelSize(msgspec.Struct, kw_only=True):
+    """The size of the model that was trained."""
+
     name: str | None
     parameters: int | None
     trainable_parameters: int | None
@@ -54,7 +60,21 @@ class ModelSize(msgspec.Struct, kw_only=True):
     held_bytes: int | None  # weights, buffers, gradients and optimizer state, over all ranks
 
 
+class BatchForecast(msgspec.Struct, frozen=True, kw_only=True):
+    """A batch of n samples needs `fixed_bytes + n * per_sample_bytes` of `capacity_bytes`."""
+
+    batch_size: int  # the largest that this rank trained on
+    max_batch_size: int
+    fixed_bytes: int  # weights, gradients, optimizer state, CUDA's context, other processes
+    per_sample_bytes: int
+    capacity_bytes: int
+    limited_by: str  # training, optimizer, validation or elsewhere
+    assumptions: list[str]
+
+
 class GpuUse(msgspec.Struct, kw_only=True):
+    """How one GPU was used."""
+
     host: str | None
     index: int
     uuid: str | None
@@ -67,6 +87,8 @@ class GpuUse(msgspec.Struct, kw_only=True):
 
 
 class HostUse(msgspec.Struct, kw_only=True):
+    """How one host was used."""
+
     host: str | None
     cpus_allowed: float | None
     cpus_used: float | None
@@ -75,26 +97,30 @@ class HostUse(msgspec.Struct, kw_only=True):
 
 
 class RankSummary(msgspec.Struct, kw_only=True):
-    """Times are means over steady training batches."""
+    """One rank's figures. Times are means over steady training batches."""
 
     rank: int
     host: str | None = None
     status: str
-    last_step: int | None = None
-    samples_per_s: float | None = None
+    last_step: Annotated[int | None, Figure("step")] = None
+    samples_per_s: Annotated[float | None, Figure("samples/s")] = None
     step_s: float | None = None
-    data_wait_s: float | None = None
-    compute_s: float | None = None
-    backward_s: float | None = None
+    data_wait_s: Annotated[float | None, Figure("data wait", "s")] = None
+    compute_s: Annotated[float | None, Figure("compute", "s")] = None
+    backward_s: Annotated[float | None, Figure("backward", "s")] = None
 
 
 class MemoryTrend(msgspec.Struct, kw_only=True):
+    """Where a pool of memory stood at the end."""
+
     last_bytes: int
     limit_bytes: int | None
     growth_bytes_per_s: float | None  # None unless it was climbing steadily
 
 
 class PostMortem(msgspec.Struct, kw_only=True):
+    """Why a run died."""
+
     cause: Cause
     certainty: Certainty | None
     message: str
@@ -106,32 +132,36 @@ class PostMortem(msgspec.Struct, kw_only=True):
 
 
 class Request(msgspec.Struct, kw_only=True):
+    """What to ask the scheduler for next time."""
+
     margin_frac: float
     sbatch: list[str]
     notes: list[str]
 
 
 class Report(msgspec.Struct, kw_only=True):
+    """Everything that is said about a run."""
+
     dir: str
     status: str
     verdict: Verdict
     summary: str
     advice: str | None
-    ranks: int | None
+    ranks: Annotated[int | None, Figure("ranks")]
     attempts: int
-    last_step: int | None
-    data_wait_frac: float | None
-    gpu_idle_frac: float | None
+    last_step: Annotated[int | None, Figure("last step")]
+    data_wait_frac: Annotated[float | None, Figure("data wait", "frac")]
+    gpu_idle_frac: Annotated[float | None, Figure("GPU idle", "frac")]
     speedup_if_fed: float | None
-    num_workers: int | None
+    num_workers: Annotated[int | None, Figure("loader workers")]
     advised_num_workers: int | None
     straggler_rank: int | None
     straggler_cause: Literal["loader", "compute"] | None
-    batch_size: int | None
-    max_batch_size: int | None
-    samples_per_s: float | None
-    gpu_hours: float | None
-    energy_j: float | None
+    batch_size: Annotated[int | None, Figure("batch size")]
+    max_batch_size: Annotated[int | None, Figure("largest batch")]
+    samples_per_s: Annotated[float | None, Figure("samples/s")]
+    gpu_hours: Annotated[float | None, Figure("GPU-hours")]
+    energy_j: Annotated[float | None, Figure("GPU energy", "J")]
     dropped_events: int | None
     findings: list[Finding]
     post_mortem: PostMortem | None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainvitals.pipeline.faults import printable
+from trainvitals.pipeline.figures import Unit
 
 ABSENT = "-"
 _LISTED_RANKS = 6
@@ -53,6 +54,14 @@ def number(value: float | None) -> str:
 
 def percent(fraction: float | None) -> str:
     return ABSENT if fraction is None else f"{fraction:.0%}"
+
+
+def spelled(value: float | None, unit: Unit) -> str:
+    """A figure, in the unit that it was declared with."""
+    by_unit = {"s": duration, "bytes": size, "frac": percent, "J": energy, "": number}
+    if value is None or unit in by_unit:
+        return by_unit.get(unit, number)(value)
+    return f"{number(value)} {unit}"
 
 
 def plural(count: float, noun: str, nouns: str | None = None) -> str:

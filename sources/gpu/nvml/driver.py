@@ -92,6 +92,8 @@ def _reasons(bits: int) -> tuple[str, ...]:
 
 
 class GpuProcess(NamedTuple):
+    """A process that holds memory on a GPU."""
+
     pid: int
     memory_bytes: int | None
 
@@ -212,6 +214,8 @@ class Device:
 
 
 class Machine(NamedTuple):
+    """The GPUs that the driver shows."""
+
     gpus: list[Device | DriverError]  # by PCI address; a broken one keeps its place
     instances: list[Device]  # of those that are split with MIG
 

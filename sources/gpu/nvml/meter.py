@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from trainvitals.pipeline.events import Event, FindingEvent, GpuEvent
-from trainvitals.pipeline.faults import Faults
+from trainvitals.pipeline.plugins import Run
 from trainvitals.sources.gpu.nvml.driver import (
     Device,
     DriverError,
@@ -55,12 +55,14 @@ class Energy:
 
 
 class GpuMeter:
-    def __init__(self, device: Device, job: JobProcesses, faults: Faults, *, fan: bool) -> None:
+    """The reader of one GPU, which pauses the readings that fail."""
+
+    def __init__(self, device: Device, job: JobProcesses, run: Run, *, fan: bool) -> None:
         self.device = device
         self.energy = Energy()
         self.unsupported: list[str] = []
         self._job = job
-        self._faults = faults
+        self._run = run
         self._identity: Fields = {
             "uuid": device.uuid,
             "name": device.name,
@@ -147,8 +149,8 @@ class GpuMeter:
             self._pauses[name] = now + pause_s, pause_s
             # A refusal is how the machine is set up, not a fault.
             refused = isinstance(error, NoPermission | NotFound)
-            tell = self._faults.notice if refused else self._faults.record
-            tell("nvml", f"cannot read a GPU's {name} ({error}); will try again", key=str(error))
+            message = f"cannot read a GPU's {name} ({error}); will try again"
+            self._run.warn(message, key=str(error), fault=not refused)
             return None
         if pause is not None:
             del self._pauses[name]
@@ -161,7 +163,7 @@ class GpuMeter:
             return []
         self.energy.pause()
         message = f"GPU {index} has stopped answering ({error})"
-        self._faults.record("nvml", message)
+        self._run.warn(message, fault=True)
         finding = FindingEvent(
             code="gpu_lost",
             severity="critical",

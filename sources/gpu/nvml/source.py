@@ -21,6 +21,8 @@ _LONGEST_REVIEW_S = 60.0
 
 
 class _Assignment(NamedTuple):
+    """A GPU that this rank polls."""
+
     ordinal: int
     meter: GpuMeter
     with_energy: bool
@@ -40,7 +42,6 @@ class NvmlSource(Source):
 
     def open(self, run: Run) -> None:
         self._run = run
-        run._shared.gpu_reading_life_s = 2 + 3 * self.interval
         self._claims = Claims(run)
         self._meters: dict[Device, GpuMeter] = {}
         self._assignments: list[_Assignment] = []
@@ -56,9 +57,8 @@ class NvmlSource(Source):
             return []
         now = self._clock()
         # The script may set its mask, start CUDA or pick its device after the agent has started.
-        shared = self._run._shared
         mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-        situation = mask, started_cuda(), shared.device, shared.node_devices
+        situation = mask, started_cuda(), self._run.device, self._run.node_devices
         if situation != self._situation:
             self._situation, self._review_at, self._review_s = situation, now, _FIRST_REVIEW_S
         if now >= self._review_at:
@@ -87,7 +87,7 @@ class NvmlSource(Source):
         except (Lost, driver.Unsupported, driver.NoPermission) as error:
             if self._run.local_rank == 0:  # this node's trouble, which rank 0 may not share
                 message = f"the NVIDIA driver cannot be used ({error}); there are no GPU readings"
-                self._run._shared.faults.notice("nvml", message)
+                self._run.warn(message)
         else:
             if machine.gpus:
                 return machine
@@ -102,7 +102,7 @@ class NvmlSource(Source):
         if not visible:
             self._tell(f"CUDA_VISIBLE_DEVICES={mask!r} names no GPU, so there are no GPU readings")
         elif ordinals.order_is_uncertain(machine, mask, os.environ.get("CUDA_DEVICE_ORDER")):
-            if cuda is None and "torch" in sys.modules and not self._run._shared.launcher:
+            if cuda is None and "torch" in sys.modules and not self._run.is_launcher:
                 self._tell("this machine mixes GPU models, so readings begin when CUDA starts")
                 return []
             self._tell(
@@ -118,8 +118,8 @@ class NvmlSource(Source):
             if isinstance(device, Device):
                 share[index] = device
             else:
-                self._run._shared.faults.notice("nvml", f"GPU {index} cannot be read ({device})")
-        told = all_visible_are_the_jobs(os.environ) or self._run._shared.node_devices is not None
+                self._run.warn(f"GPU {index} cannot be read ({device})")
+        told = all_visible_are_the_jobs(os.environ) or self._run.node_devices is not None
         return share if told or len(share) < 2 else self._narrowed_to_use(share)
 
     def _narrowed_to_use(self, share: dict[int, Device]) -> dict[int, Device]:
@@ -130,7 +130,7 @@ class NvmlSource(Source):
                     self._in_use.add(device)
         if not self._in_use:
             return share
-        own = self._run._shared.device
+        own = self._run.device
         return {i: device for i, device in share.items() if device in self._in_use or i == own}
 
     def _assign(self, share: dict[int, Device]) -> None:
@@ -139,8 +139,7 @@ class NvmlSource(Source):
             if not self._claims.take(device.place):
                 continue
             if device not in self._meters:
-                faults = self._run._shared.faults
-                self._meters[device] = GpuMeter(device, self._job, faults, fan=self._fan)
+                self._meters[device] = GpuMeter(device, self._job, self._run, fan=self._fan)
             # MIG instances draw on one board, whose energy only one of them may count.
             board = (device.parent or device).place
             with_energy = board not in held and self._claims.take(board)
@@ -154,4 +153,4 @@ class NvmlSource(Source):
     def _tell(self, message: str) -> None:
         """For what would be the same on every rank."""
         if self._run.rank == 0:
-            self._run._shared.faults.notice("nvml", message)
+            self._run.warn(message)

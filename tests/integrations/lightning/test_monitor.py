@@ -93,7 +93,7 @@ def test_gpu_figures_stand_beside_the_loss_in_both_bars(tmp_path):
         from trainvitals import VitalsMonitor
         class AfterFirstPoll(Toy):
             def on_train_start(self):
-                while not monitor._session.shared.gpus:
+                while not monitor._agent.recorder.run.gpu:
                     time.sleep(0.01)
         bars = (TQDMProgressBar, RichProgressBar, TQDMProgressBar)
         for bar, shown in zip(bars, (True, True, False)):
@@ -128,7 +128,7 @@ def test_a_running_monitor_logger_and_trainer_can_be_pickled_and_copied():
 
 
 def test_a_fault_in_the_timing_is_counted_warned_of_once_and_survived(monkeypatch, capsys):
-    monkeypatch.setattr("trainvitals.sources.training.recorder.batch_size", lambda batch: 1 / 0)
+    monkeypatch.setattr("trainvitals.sources.training.recorder.batch_size", lambda *_: 1 / 0)
     trainer(VitalsMonitor(dir="run")).fit(model := Toy(), loader(5))
     assert len(model.losses) == 5
     assert events("run", "health", source="batch")[-1]["errors"] >= 5

@@ -1,17 +1,22 @@
 """Injected delays land in the right figure. Bounds are one-sided, or far apart, so load is fine."""
 
+import copy
 import time
 from statistics import median
 
 import lightning as L
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
+import torch
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader
 
 from tests.readers import events, rows
 from tests.toys import Pairs, Stream, Toy, TwoOptimizers, loader, trainer
 from trainvitals import VitalsMonitor
+from trainvitals.integrations.lightning.follower import _INNER_HOOKS
 
 PARTS = ("data_wait_s", "transfer_s", "compute_s", "other_s")
 SLOW_S = 0.3
@@ -68,7 +73,7 @@ def test_a_slow_checkpoint_and_slow_callbacks_are_neither_data_wait_nor_compute(
 
     callbacks = [Slow(), ModelCheckpoint("saved", every_n_train_steps=3)]
     fit(SlowToSave(), loader(4), callbacks=callbacks, enable_checkpointing=True)
-    _, _, with_callback, after_save = steps()
+    _, with_callback, _, after_save = steps()
     assert max(step[part] for step in steps()[1:] for part in ("data_wait_s", "compute_s")) < SLOW_S
     assert with_callback["other_s"] >= SLOW_S
     assert after_save["other_s"] >= after_save["checkpoint_s"] >= SLOW_S
@@ -148,3 +153,114 @@ def test_the_users_profiler_keeps_working_and_the_trainer_is_left_as_it_was():
     assert len(profiler.recorded_durations["[_TrainingEpochLoop].train_dataloader_next"]) == 3
     assert "log_metrics" not in vars(fitted._logger_connector)
     assert "setup_data" not in vars(fitted.fit_loop)
+
+
+def test_a_subclassed_loop_still_has_its_data_wait():
+    class OwnLoop(_TrainingEpochLoop):
+        pass
+
+    runner = trainer(VitalsMonitor(dir="run"))
+    runner.fit_loop.epoch_loop = OwnLoop(runner, runner.min_steps, runner.max_steps)
+    runner.fit(Toy(), loader(3, 0.05))
+    assert [step["data_wait_s"] >= 0.05 for step in steps()] == [True] * 3
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("hook", sorted(_INNER_HOOKS - {"optimizer_zero_grad"}))
+def test_a_callback_inside_the_step_is_in_no_phase(hook, first):
+    slow = type("Slow", (L.Callback,), {hook: lambda *_: time.sleep(SLOW_S)})()
+    callbacks = [slow, VitalsMonitor(dir="run")]
+    trainer(*(callbacks if first else callbacks[::-1])).fit(Toy(), loader(2))
+    assert steps()[1]["other_s"] >= SLOW_S > steps()[1]["compute_s"]
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_lbfgs_has_its_passes_in_their_own_phases_or_in_none(automatic):
+    class Lbfgs(Toy):
+        def loss(self, batch):
+            time.sleep(SLOW_S)
+            return super().loss(batch)
+
+        def training_step(self, batch, batch_idx):
+            if automatic:
+                return self.loss(batch)
+            self.optimizers().step(lambda: self.manual_backward(x := self.loss(batch)) or x)
+            return None
+
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), max_iter=2)
+
+    module = Lbfgs()
+    module.automatic_optimization = automatic
+    fit(module, loader(1))
+    [step] = steps()
+    assert step["compute_s"] >= 2 * SLOW_S > 2 * step["backward_s"]
+    if automatic:
+        assert step["forward_s"] >= 2 * SLOW_S > 2 * step["optimizer_s"]
+    else:
+        assert not step.keys() & {"forward_s", "optimizer_s"}
+
+
+@pytest.mark.parametrize(
+    "finder",
+    [
+        lambda: LearningRateFinder(
+            num_training_steps=12, early_stop_threshold=None, update_attr=False
+        ),
+        lambda: BatchSizeFinder(max_trials=2, steps_per_trial=3),
+    ],
+)
+def test_the_tuners_trials_are_not_training(finder):
+    class Tuned(Toy):
+        lr, batch_size = 0.1, 2
+
+        def train_dataloader(self):
+            return loader(4, 0.05)
+
+        def val_dataloader(self):
+            return loader(1)
+
+    logger = CSVLogger("logs")
+    fit(Tuned(), callbacks=[finder()], logger=logger, log_every_n_steps=1, limit_val_batches=0)
+    assert len(events("run", "metrics")) == len(rows(f"{logger.log_dir}/metrics.csv"))
+    assert len(steps()) == 4
+    assert steps()[0]["other_s"] >= 0.15 > steps()[0]["data_wait_s"]
+
+
+@pytest.mark.parametrize("same_trainer", [True, False])
+def test_a_test_inside_fit_is_part_of_the_same_attempt(same_trainer):
+    class Tests(L.Callback):
+        def on_train_epoch_end(self, fitter, module):
+            state, hook = copy.deepcopy(fitter.state), module._current_fx_name
+            if same_trainer:
+                fitter.test(module, loader(1), verbose=False)
+            else:
+                trainer(monitor).test(Toy(), loader(1), verbose=False)
+            fitter.state, module._current_fx_name = state, hook
+
+    class WithData(Toy):
+        def train_dataloader(self):
+            return loader(2)
+
+    trainer(monitor := VitalsMonitor(dir="run"), Tests(), max_epochs=2).fit(WithData())
+    found = [(step["attempt"], step["stage"]) for step in events("run", "step")]
+    assert found == [(0, "train"), (0, "train"), (0, "test")] * 2
+
+
+def test_a_skipped_batch_is_not_recorded():
+    class Skips(Toy):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 2 else None
+
+    fit(Skips(), loader(4), loader(1), max_epochs=2)
+    assert [step["batch"] for step in steps()] == [0, 1] * 2
+
+
+@pytest.mark.parametrize("combine", [list, lambda both: dict(zip("ab", both, strict=True))])
+def test_combined_loaders_count_all_their_samples(combine):
+    class Both(Toy):
+        def training_step(self, batch, batch_idx):
+            return self.net[0].weight.sum()
+
+    fit(Both(), combine([loader(2), DataLoader(Pairs(4), batch_size=8)]))
+    assert [step["samples"] for step in steps()] == [12, 12]

@@ -1,12 +1,13 @@
 import copy
 import io
+import pickle
 import time
 import weakref
-from collections import UserDict, namedtuple
-from dataclasses import dataclass
+from collections.abc import Sized
+from contextlib import nullcontext
+from pathlib import Path
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 from tests.readers import events
 from tests.toys import Stream, loader, network
 from trainvitals import Agent
-from trainvitals.sources.training.batch_shape import batch_size
+from trainvitals.report.rules.analysis import read_report
 
 SLOW_S = 0.2
 PARTS = ("data_wait_s", "compute_s", "other_s")
@@ -158,26 +159,111 @@ def test_a_watched_model_compiles_whole_and_once():
     assert len(places()) == 6
 
 
-@dataclass
-class Sample:
-    name: str
-    image: torch.Tensor
+def stages():
+    return [step["stage"] for step in events("run", "step")]
 
 
-@pytest.mark.parametrize(
-    ("batch", "size"),
-    [
-        (torch.ones(5, 3), (5, 15)),
-        ([np.ones((5, 2)), 1], (5, 10)),
-        ({"id": ["a"] * 5, "scale": torch.tensor(1.0), "x": {"ids": torch.ones(5, 7)}}, (5, 35)),
-        (UserDict(ids=torch.ones(5, 7)), (5, 35)),
-        (Sample("a", torch.ones(5, 3)), (5, 15)),
-        (namedtuple("Pair", "x y")(torch.ones(5), None), (5, 5)),
-        (([torch.ones(3, 8, 8), torch.ones(3, 9, 9)], [{}, {}]), (2, None)),
-        (["a text", "another"], (2, None)),
-        (object(), (None, None)),
-        ([], (None, None)),
-    ],
-)
-def test_the_size_of_a_batch(batch, size):
-    assert batch_size(batch) == size
+@pytest.mark.parametrize("kept", [True, False])
+@pytest.mark.parametrize("same_loader", [True, False])
+def test_a_peek_at_one_batch_leaves_training_as_it_is(kept, same_loader):
+    training = loader(3)
+    with Agent(dir="run") as agent:
+        peek = iter(agent.steps(training if same_loader else loader(2)))
+        next(peek)
+        peek = peek if kept else None
+        for _ in agent.steps(training):
+            pass
+    assert [(stage, epoch) for stage, _, epoch, _ in places()] == [("train", 0)] * 4
+
+
+def test_a_second_loader_adds_to_the_wait_and_not_to_the_batches():
+    with Agent(dir="run") as agent:
+        for _ in zip(agent.steps(loader(3)), agent.steps(loader(3, SLOW_S)), strict=False):
+            pass
+    assert stages() == ["train"] * 3
+    assert all(step["data_wait_s"] >= SLOW_S for step in events("run", "step"))
+
+
+def test_a_kept_validation_iterator_interrupts_training_and_gives_it_back():
+    with Agent(dir="run") as agent:
+        validation = iter(agent.steps(loader(5), "val"))
+        for _ in agent.steps(loader(2)):
+            next(validation)
+    assert stages() == ["val", "train"] * 2
+
+
+def test_a_loop_over_indices_has_no_data_wait_unless_it_marks_one():
+    for folder in ("unmarked", "marked"):
+        with Agent(dir=folder) as agent:
+            for _ in agent.steps(range(30)):
+                with agent.recorder.fetching() if folder == "marked" else nullcontext():
+                    time.sleep(0.02)
+    assert read_report(Path("marked")).verdict == "input_bound"
+    unmarked = read_report(Path("unmarked"))
+    assert (unmarked.verdict, unmarked.data_wait_frac) == ("inconclusive", None)
+
+
+def test_the_stand_in_has_only_what_the_loader_has():
+    with Agent(dir="run") as agent:
+        generator, listed = agent.steps(n for n in range(3)), agent.steps([5, 6])
+        assert generator and not isinstance(generator, Sized) and not agent.steps([])
+        assert (len(listed), listed[1], 5 in listed) == (2, 6, True)
+        wrapped = agent.steps(inner := loader(3))
+        wrapped.timeout = 0.0
+        assert (inner.timeout, len(iter(wrapped))) == (0.0, 3)
+        assert [len(batch[0]) for batch in copy.deepcopy(wrapped)] == [4] * 3
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_model_copied_inside_a_batch_has_the_users_hooks_alone(duplicate):
+    model = network()
+    model.register_forward_hook(print)
+    with Agent(dir="run") as agent:
+        agent.watch(model)
+        copies = [duplicate(model) for _ in agent.steps(loader(1))]
+    for each in (*copies, model):
+        assert [*each._forward_pre_hooks.values(), *each._forward_hooks.values()] == [print]
+        assert not vars(each._forward_hooks)
+
+
+def test_what_lies_between_the_phases_is_in_none_of_them():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Agent(dir="run") as agent:
+        agent.watch(model, optimizer)
+        for inputs, _ in agent.steps(loader(2)):
+            time.sleep(SLOW_S)
+            loss = model(inputs).sum()
+            time.sleep(SLOW_S)
+            loss.backward()
+            time.sleep(SLOW_S)
+            optimizer.step()
+    step = events("run", "step")[1]
+    assert step["forward_s"] + step["backward_s"] + step["optimizer_s"] < SLOW_S
+    assert step["compute_s"] >= 3 * SLOW_S
+
+
+def test_an_optimizer_with_a_closure_is_not_charged_for_the_passes():
+    model = network()
+    model[0].register_forward_hook(lambda *_: time.sleep(SLOW_S))
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+    with Agent(dir="run") as agent:
+        agent.watch(model, optimizer)
+        for inputs, _ in agent.steps(loader(1)):
+            optimizer.step(lambda x=inputs: (loss := model(x).square().sum()).backward() or loss)
+    [step] = events("run", "step")
+    assert "optimizer_s" not in step
+    assert step["forward_s"] >= 2 * SLOW_S > 2 * step["backward_s"]
+
+
+def test_the_size_follows_a_layer_that_is_unfrozen():
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.Adam(model.parameters())
+    with Agent(dir="run") as agent:
+        agent.watch(model, optimizer)
+        for _ in range(2):
+            for batch in agent.steps(loader(3)):
+                train_on(batch, model, optimizer)
+            model.requires_grad_(True)
+    assert [size["trainable_parameters"] for size in events("run", "model")] == [17, 17, 161]

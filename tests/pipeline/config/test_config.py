@@ -222,4 +222,23 @@ def test_a_missing_config_suggests_a_shipped_one():
 def test_a_mistake_is_not_buried_under_the_loaders_own_frames():
     with pytest.raises(ConfigError, match='did you mean "jsonl"') as raised:
         Agent({"sinks": {"jsnl": None}})
-    assert [frame.name for frame in raised.traceback[1:]] == ["__init__", "configure"]
+    assert [frame.name for frame in raised.traceback[1:]] == [
+        "__init__",
+        "configure",
+        "load_config",
+    ]
+
+
+def test_a_rate_is_not_read_as_a_duration():
+    class Throttled(Sink):
+        def __init__(self, max_bytes_per_s: float = 0, pause_s: float = 0):
+            pass
+
+        def write(self, events):
+            pass
+
+    options = {"type": Throttled, "max_bytes_per_s": 2e9, "pause_s": "2m"}
+    [entry] = load_config({"sinks": {"mine": options}}).sinks
+    assert entry.options == {"max_bytes_per_s": 2e9, "pause_s": 120}
+    with pytest.raises(ConfigError, match="max_bytes_per_s"):
+        load_config({"sinks": {"mine": {**options, "max_bytes_per_s": "5m"}}})

@@ -17,11 +17,11 @@ from trainvitals.pipeline.events import MetricsEvent, ModelEvent
 from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.rundir.ownership import Ownership
 from trainvitals.report.read.locate import find_run
-from trainvitals.report.read.reader import RunReader, read_history, read_report
+from trainvitals.report.read.reader import RunReader, read_history
 from trainvitals.report.render.dashboard import frame
 from trainvitals.report.render.page.document import render_page
 from trainvitals.report.render.text import print_report
-from trainvitals.report.rules.analysis import analyse
+from trainvitals.report.rules.analysis import analyse, read_report
 
 
 @pytest.fixture
@@ -84,9 +84,9 @@ def test_a_torn_last_line_is_a_problem_only_once_its_writer_is_gone(events):
 
 
 def test_an_unknown_kind_is_named_and_skipped(events):
-    insert(events, b'{"kind":"acme.disk","time":1,"free":2}')
+    insert(events, b'{"kind":"disk","time":1,"free":2}')
     report = read_report(events.parent)
-    assert "1 event of a kind unknown to the report, skipped (acme.disk)" in report.problems[0]
+    assert "1 event of a kind unknown to the report, skipped (disk)" in report.problems[0]
     assert report.verdict == "input_bound"
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.report.runs import EPOCH, GB, Process, codes
 from trainvitals.pipeline.rundir.ownership import Ownership
-from trainvitals.report.read.reader import read_report
+from trainvitals.report.rules.analysis import read_report
 
 PEER_ERROR = {"error_type": "RuntimeError", "error": "Connection closed by peer [127.0.0.1]"}
 

@@ -1,11 +1,13 @@
 import math
 import random
+from pathlib import Path
 
 import pytest
 
 from tests.report.runs import EPOCH, GB, Process, codes
+from trainvitals import Agent, Event, Source
 from trainvitals.pipeline.events import FindingEvent, HealthEvent
-from trainvitals.report.read.reader import read_report
+from trainvitals.report.rules.analysis import read_report
 
 
 def ten_minutes(root, **start):
@@ -184,3 +186,18 @@ def test_a_finding_that_was_also_recorded_is_listed_once(tmp_path):
     found = findings_of(process)
     assert codes(read_report(tmp_path)) == ["starved", "stalled"]
     assert found["stalled"].evidence["stacks"] == "second"
+
+
+def test_a_plugins_finding_with_a_built_in_code_and_its_own_kinds_are_kept_and_not_unread():
+    class Reading(Event, tag="mine.reading"):
+        pass
+
+    class Mine(Source):
+        def poll(self):
+            return [Reading(), FindingEvent(code="starved", severity="info", message="my own")]
+
+    with Agent({"sources": {"mine": Mine()}}, dir="plugged"):
+        pass
+    report = read_report(Path("plugged"))
+    assert [(found.code, found.message) for found in report.findings] == [("starved", "my own")]
+    assert report.problems == []

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from tests.report.aggregate.test_batch_forecast import Simulation
 from tests.report.runs import EPOCH, GB, Process, codes, finish, in_step
 from trainvitals.pipeline.events import ModelEvent
-from trainvitals.report.read.reader import read_report
+from trainvitals.report.rules.analysis import read_report
 
 
 def straggler(root):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.report.runs import EPOCH, GB, Process
 from trainvitals.pipeline.events import ModelEvent
-from trainvitals.report.read.reader import read_report
+from trainvitals.report.rules.analysis import read_report
 
 GIB = 2**30
 

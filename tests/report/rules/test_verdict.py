@@ -1,7 +1,7 @@
 import pytest
 
 from tests.report.runs import EPOCH, Process, codes
-from trainvitals.report.read.reader import read_report
+from trainvitals.report.rules.analysis import read_report
 
 
 def report_on(process):

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+import typing
 import urllib.parse
 import urllib.request
 
@@ -47,7 +48,7 @@ def filled(event_type, **fields):
     """An event with every measurement present."""
     numbers = {
         name: 2
-        for name, annotation in event_type.__annotations__.items()
+        for name, annotation in typing.get_type_hints(event_type).items()
         if annotation in (int | None, float | None)
     }
     return event_type(**numbers | fields)
@@ -343,3 +344,15 @@ def test_a_missing_extra_says_what_to_install():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "ConfigError: the prometheus sink needs prometheus-client" in result.stderr
+
+
+def test_a_batch_that_fails_part_of_the_way_is_counted_once(tmp_path):
+    sink = PrometheusSink(textfile_dir=str(tmp_path))
+    sink.open(Run(dir=tmp_path))
+    batch = [StepEvent(stage="train", step=0), MetricsEvent(values={"x": None})]
+    with pytest.raises(TypeError):
+        sink.write(batch)
+    sink.write(batch)
+    [text] = [path.read_text() for path in tmp_path.glob("*.prom")]
+    [counted] = [line for line in text.splitlines() if line.startswith("trainvitals_batches_t")]
+    assert counted.endswith(" 1.0")

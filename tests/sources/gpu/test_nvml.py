@@ -15,7 +15,7 @@ from tests import simulated_nvml as sim
 from tests.simulated_nvml import gpu_uuid, mig_uuid
 from tests.sources.fake_clock import FakeClock
 from trainvitals.pipeline.events import FindingEvent, GpuEvent
-from trainvitals.pipeline.plugins import Run, Shared
+from trainvitals.pipeline.plugins import Progress, Run
 from trainvitals.pipeline.rundir.layout import rank_folder
 from trainvitals.sources.gpu.nvml import processes as gpu_processes
 from trainvitals.sources.gpu.nvml.driver import DriverError
@@ -63,7 +63,7 @@ class Node:
         self._monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
         return cuda
 
-    def start(self, rank=0, ranks=1, fan=False, **shared):
+    def start(self, rank=0, ranks=1, fan=False, device=None, **facts):
         if self.library is None:
             self.install()
         source = NvmlSource(fan=fan)
@@ -74,7 +74,9 @@ class Node:
             local_rank=rank,
             world_size=ranks,
             local_world_size=ranks,
-            _shared=Shared(**shared),
+            _progress=Progress(device=device),
+            _plugin="nvml",
+            **facts,
         )
         source.open(source.run)
         self.sources.append(source)
@@ -181,7 +183,7 @@ def test_an_unsupported_reading_is_absent_with_one_warning(node, capsys, setting
     assert [getattr(event, field) for event in events] == [None] * 6
     assert [event.util_pct for event in events] == [80, 81] * 3
     assert len(said(capsys)) == 1
-    assert not source.run._shared.faults.counts
+    assert not source.run._faults.counts
 
 
 def test_an_old_driver_is_read_through_its_older_calls(node, capsys):
@@ -306,7 +308,7 @@ def test_revoked_access_is_retried_ever_less_often_and_recovers(node, capsys):
     assert not any(node.poll(source) for _ in range(100))
     assert node.library.simulated_calls() - calls <= 8 * one_round
     assert len(said(capsys)) == 1
-    assert source.run._shared.faults.counts["nvml"]
+    assert source.run._faults.counts["nvml"]
 
     node.steer(every_query=0)
     assert node.poll(source, 60)[0].util_pct == 80
@@ -392,7 +394,7 @@ def test_mixed_models_in_pci_order_need_no_cuda(node, capsys):
 
 def test_the_launcher_says_that_it_cannot_know_the_order_of_mixed_models(node, capsys):
     node.install(model={1: 200})
-    assert len(node.poll(node.start(launcher=True))) == 2
+    assert len(node.poll(node.start(is_launcher=True))) == 2
     assert "CUDA_DEVICE_ORDER=PCI_BUS_ID" in said(capsys)[0]
 
 
@@ -444,7 +446,7 @@ def test_granted_gpus_are_the_jobs_and_otherwise_the_trainers(node, variables, u
 
 def test_on_a_shared_machine_the_launcher_narrows_to_where_the_job_runs(node, idle_child):
     node.install(gpus=4, processes={0: [(1, GIB)]})
-    source = node.start(launcher=True)
+    source = node.start(is_launcher=True)
     node.poll(source)
     node.steer(processes={2: [(idle_child, GIB)]})
     (event,) = node.poll(source, 60)
@@ -497,7 +499,7 @@ def test_ranks_swap_gpus_once_they_know_their_own_and_count_no_energy_twice(node
     for round_number in range(4):
         node.steer(energy_mj=round_number * 1000)
         if round_number == 1:
-            ranks[0].run._shared.device, ranks[1].run._shared.device = 1, 0
+            ranks[0].run._progress.device, ranks[1].run._progress.device = 1, 0
         polls = [node.poll(source, 5) for source in ranks]
         indices = [event.index for events in polls for event in events]
         assert len(indices) == len(set(indices))
@@ -511,7 +513,7 @@ def test_energy_leaves_out_the_time_in_which_a_gpu_was_not_this_ranks(node):
     source = node.start(0, 2)
     for joules, device in enumerate([0, 0, 1, 0, 0]):
         node.steer(energy_mj=joules * 1000)
-        source.run._shared.device = device
+        source.run._progress.device = device
         (event,) = node.poll(source)
     assert (event.index, event.energy_j) == (0, 2)
 

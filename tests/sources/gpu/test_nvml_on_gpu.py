@@ -15,12 +15,12 @@ PRELUDE = """
 import json, time
 from pathlib import Path
 import msgspec, torch
-from trainvitals.pipeline.plugins import Run, Shared
+from trainvitals.pipeline.plugins import Progress, Run
 from trainvitals.sources.gpu.nvml.source import NvmlSource
 
-def start(**shared):
+def start(**facts):
     source = NvmlSource()
-    source.open(Run(dir=Path(), _shared=Shared(**shared)))
+    source.open(Run(dir=Path(), **facts))
     return source
 
 def result(*values):

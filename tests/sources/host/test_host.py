@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from tests.sources.fake_clock import FakeClock
-from trainvitals.pipeline.plugins import Run, Shared
+from trainvitals.pipeline.plugins import Run
 from trainvitals.sources.host.cgroup import ControlGroup
 from trainvitals.sources.host.source import HostSource
 
@@ -76,10 +76,10 @@ class Machine:
         groups = f"5:memory:{path}\n3:cpu,cpuacct:{path}\n2:cpuset:/\n0::/\n"
         self.files("proc/self", cgroup=groups, mountinfo=mounts)
 
-    def start(self, **shared):
+    def start(self, **facts):
         self.source = HostSource(root=str(self.root))
         self.source._clock = self.clock
-        self.source.open(Run(dir=self.root, _shared=Shared(**shared)))
+        self.source.open(Run(dir=self.root, **facts))
         return self.poll(0)
 
     def poll(self, after_s=2):
@@ -284,7 +284,7 @@ def test_a_later_rank_keeps_its_own_workers(machine, monkeypatch):
 
 
 def test_the_launcher_counts_every_rank_and_not_itself(machine):
-    machine.start(launcher=True)
+    machine.start(is_launcher=True)
     machine.process(ME, parent=1, cpu_s=9, pss=GIB)
     machine.process(101, cpu_s=2, pss=MIB)
     machine.process(110, cpu_s=2, pss=MIB, env="LOCAL_RANK=1")

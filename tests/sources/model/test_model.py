@@ -217,7 +217,7 @@ def test_source_knows_that_a_stateless_optimizer_has_stepped():
     assert source.measure(model, [optimizer]).gradient_bytes is None
     step(model, optimizer)
     optimizer.zero_grad()
-    size = source.measure(model, [optimizer])
+    size = source.measure(model, [optimizer], stepped=True)
     assert (size.gradient_bytes, size.optimizer_bytes) == (176, 0)
     assert source.measure(small(), [optimizer]).gradient_bytes is None
 
@@ -361,14 +361,14 @@ def test_wrong_arguments_are_named():
 def test_plugins_and_the_forecast_load_without_torch():
     code = (
         "import sys, pathlib, trainvitals.report.aggregate.batch_forecast\n"
-        "from trainvitals.pipeline.plugins import Run\n"
+        "from trainvitals import Run, StepEvent\n"
         "from trainvitals.sinks.loggers import LoggersSink\n"
         "from trainvitals.sources.allocator import AllocatorSource\n"
         "from trainvitals.sources.model.source import ModelSource\n"
         "ModelSource(), LoggersSink()\n"
         "source = AllocatorSource()\n"
         "source.open(Run(dir=pathlib.Path()))\n"
-        "assert source.poll() == [] and not source.wants('train', 1, 1)\n"
+        "assert source.poll() == [] and not source.wants(StepEvent(stage='train', step=0))\n"
         "assert not {'torch', 'lightning'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -78,7 +78,7 @@ def test_a_failing_gpu_costs_only_the_gpu_figures(stream, fault, monkeypatch):
     stream.broken = fault == "errors"
     with Agent(CONFIG, dir="run") as agent:
         assert len(list(agent.steps(range(2000)))) == 2000
-        assert len(agent._session.timer.gpu.queue.waiting) <= 512
+        assert len(agent.recorder._timer.gpu.queue.waiting) <= 512
     assert [step["batch"] for step in events("run", "step")] == list(range(2000))
     assert total("gpu_busy_s") == 0
 

@@ -1,200 +1,226 @@
-"""Follows one Trainer through one fit, validate, test or predict."""
+"""Tells the Recorder what one Trainer does, through one fit, validate, test or predict."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from time import perf_counter
 from typing import Any
 
-from trainvitals.integrations.lightning.progress_bar import ProgressBarFigures
-from trainvitals.integrations.lightning.taps import Action, MethodTap, ProfilerTap
-from trainvitals.pipeline.events import Stage
-from trainvitals.pipeline.plugins import Shared
-from trainvitals.sources.model.watch import ModelWatch
-from trainvitals.sources.training.logged_values import MetricsLog
-from trainvitals.sources.training.recorder import BatchTimer
+import torch
 
-_FETCH_SPANS: dict[str, Stage] = {
-    "[_TrainingEpochLoop].train_dataloader_next": "train",
-    "[_EvaluationLoop].val_next": "val",
-    "[_EvaluationLoop].test_next": "test",
-    "[_PredictionLoop].predict_next": "predict",
+from trainvitals import Agent
+from trainvitals.integrations.lightning import internals
+from trainvitals.integrations.lightning.packages import lightning_classes
+from trainvitals.integrations.lightning.progress_bar import ProgressBarFigures
+from trainvitals.integrations.lightning.taps import (
+    Action,
+    Actions,
+    MethodTap,
+    ProfilerTap,
+    nothing,
+)
+
+_BASES = (
+    *lightning_classes("callbacks", "Callback"),
+    *lightning_classes("core", "LightningModule"),
+)
+# What runs in the middle of a phase, and is no part of it.
+_INNER_HOOKS = {
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_before_zero_grad",
+    "optimizer_zero_grad",
 }
 
 
-def _nothing() -> None:
-    pass
+class TrainerFollower:
+    """The taps on one Trainer, and what the monitor's hooks do. The Recorder guards all of it."""
 
-
-class TrainerWatch:
-    def __init__(
-        self,
-        trainer: Any,
-        timer: BatchTimer,
-        metrics: MetricsLog,
-        shared: Shared,
-        *,
-        watch_model: Callable[[Any, Any], ModelWatch],
-        on_logged: Callable[[int], None] | None,
-        progress_bar: bool,
-    ) -> None:
-        self.timer = timer
-        self.faults = shared.faults
-        self.own_step: int | None = None  # the latest, if the module logs an x-axis of its own
+    def __init__(self, trainer: Any, monitor: object, agent: Agent, *, progress_bar: bool) -> None:
+        self.recorder = recorder = agent.recorder
         self._trainer = trainer
-        self._epoch_loop = trainer.fit_loop.epoch_loop
-        self._metrics = metrics
-        self._shared = shared
-        self._watch_model = watch_model
-        self._on_logged = on_logged
-        self._figures = ProgressBarFigures(trainer, shared) if progress_bar else None
-        self._size: ModelWatch | None = None
-        self._automatic = trainer.lightning_module.automatic_optimization
-        self._epoch = 0
-        self._wait_depth = 0
-        self._wait_began = self._transfer_began = self._save_began = 0.0
+        self._monitor = monitor
+        self._agent = agent
+        self._callbacks = trainer.callbacks
+        self._found = internals.find_attributes(trainer, recorder.warn)
+        self._step_at = self._found.get("step", (trainer, "global_step"))
+        self._own_step: int | None = None  # the latest, if the module logs an x-axis of its own
+        self._figures = None
+        if progress_bar and "bar" in self._found:
+            self._figures = ProgressBarFigures(partial(getattr, *self._found["bar"]), recorder)
+        self._untimed = {
+            role.partition(":")[0] for role in internals.ATTRIBUTES - self._found.keys()
+        }
+        self._fetches_announced = internals.announces_fetches(trainer, recorder.warn)
+        self._unseen: dict[str, str] | None = dict(internals.SPAN_COSTS)
+        self._combined: Any = None  # the training loaders, if there are several
         self._taps: list[MethodTap] = []
-        device = trainer.strategy.root_device
-        if device.type == "cuda":
-            timer.use_device(device.index or 0)
+        self._automatic = trainer.lightning_module.automatic_optimization
+        # Under manual optimization the phases are inside `training_step`, which may be compiled.
+        self._hide: Callable[[Any], Any] = (
+            (lambda action: action) if self._automatic else torch.compiler.disable
+        )
+        # Phases are marked only inside a step whose end is seen too.
+        self.backward_started: Action = nothing
+        self.backward_ended: Action = nothing
+        self.optimizer_started: Action = nothing
+        self.batch_started = recorder.guard(self._batch_started)
+        self.batch_ended = recorder.guard(self._batch_ended)
 
     @property
     def step(self) -> int:
         """The loggers' x-axis, which is not `global_step` when there are two optimizers."""
-        return int(self._epoch_loop._batches_that_stepped)
+        return int(getattr(*self._step_at))
 
     def attach(self) -> None:
-        trainer = self._trainer
-        trainer.profiler = ProfilerTap(trainer.profiler, self._spans(), self.faults)
-        # These create the loaders' iterators, outside any span that a profiler is told of.
-        creators: list[tuple[Any, str, Stage]] = [
-            (trainer.fit_loop, "setup_data", "train"),
-            (self._epoch_loop, "on_run_start", "train"),
-            (self._epoch_loop.val_loop, "reset", "val"),
-            (trainer.validate_loop, "reset", "val"),
-            (trainer.test_loop, "reset", "test"),
-            (trainer.predict_loop, "reset", "predict"),
-        ]
-        for loop, name, stage in creators:
-            around = partial(self._around_iterator, stage)
-            self._taps.append(MethodTap(loop, name, around, self.faults))
-        # Every row for the loggers passes here, even if there are none.
-        connector = trainer._logger_connector
-        self._taps.append(MethodTap(connector, "log_metrics", self._around_logging, self.faults))
+        trainer, guard = self._trainer, self.recorder.guard
+        self.recorder.use_device(trainer.strategy.root_device)
+        trainer.profiler = ProfilerTap(trainer.profiler, self._hide(guard(self._actions_for)))
+        for role, place in self._found.items():
+            stage, creates_iterator, _ = role.partition(":")
+            if creates_iterator:
+                self._taps.append(MethodTap(*place, guard(partial(self._around_iterator, stage))))
+            elif role == "log_metrics":
+                self._taps.append(MethodTap(*place, guard(self._around_logging)))
 
-    def detach(self) -> None:
+    def detach(self, *, failed: bool) -> None:
         if type(self._trainer.profiler) is ProfilerTap:
             self._trainer.profiler = self._trainer.profiler.tapped
         for tap in self._taps:
             tap.remove()
+        if not failed:
+            step = self.step if self._own_step is None else self._own_step
+            self._agent.send_readings(self._trainer.loggers, step, flush=True)
 
-    def loop_started(self, stage: Stage, loaders: Any) -> None:
-        trainer = self._trainer
-        self._shared.step = self.step
-        self._epoch = trainer.current_epoch
-        if self._size is None and not trainer.sanity_checking:
-            self._size = self._watch_model(trainer.model, trainer.optimizers)
-        if isinstance(loaders, Mapping):
-            loaders = list(loaders.values())
-        for index, loader in enumerate(loaders if isinstance(loaders, list | tuple) else [loaders]):
-            self.timer.describe_loader(stage, index, loader)
+    def loop_started(self, stage: str, loaders_name: str, lengths_name: str) -> None:
+        trainer, recorder = self._trainer, self.recorder
+        recorder.begin_loop(stage, epoch=trainer.current_epoch, step=self.step)
+        if not trainer.sanity_checking:
+            recorder.watch(trainer.model, trainer.optimizers)
+        loaders, lengths = getattr(trainer, loaders_name), getattr(trainer, lengths_name)
+        flat = _flattened(loaders, loaders)
+        if stage == "train":
+            self._combined = loaders if len(flat) > 1 else None
+            lengths = [] if self._combined else [lengths]
+        if isinstance(lengths, int | float) or trainer.sanity_checking:
+            lengths = []
+        for index, loader in enumerate(flat):
+            length = lengths[index] if index < len(lengths) else math.inf
+            batches = None if length == math.inf else int(length)
+            recorder.describe_loader(loader, stage, index, batches=batches)
 
-    def batch_started(self, stage: Stage, batch: Any, index: int, dataloader: int) -> None:
-        step = self._epoch_loop._batches_that_stepped
-        self.timer.begin(stage, batch, (step, self._epoch, index, dataloader))
+    def _batch_started(self, stage: str, batch: Any, index: int, dataloader: int) -> None:
+        combined = self._combined if stage == "train" else None
+        self.recorder.begin_batch(
+            batch,
+            stage=stage,
+            step=getattr(*self._step_at),
+            index=index,
+            dataloader=dataloader,
+            parts=None if combined is None else _flattened(combined, batch),
+            phase="other",
+        )
 
-    def batch_ended(self, stage: Stage) -> None:
-        # An evaluation's closing work belongs to its last batch, not to the next training batch.
-        event = self.timer.end(hold=stage != "train")
-        if self._metrics.queue.waiting:
-            self._metrics.queue.poll()
+    def _batch_ended(self, stage: str) -> None:
+        event = self.recorder.end_batch()
         if event is not None and stage == "train":
             if self._figures is not None:
                 self._figures.add(event)
-            size = self._size
-            if size is not None and not size.done and event.optimizer_s is not None:
-                size.after_optimizer_step()
+            if self._unseen is not None:
+                unseen, self._unseen = self._unseen, None
+                for role, cost in unseen.items():
+                    pattern = internals.SPANS[role]
+                    self.recorder.warn(f"this Lightning has no profiler span {pattern}, so {cost}")
 
-    def backward_ended(self) -> None:
-        self.timer.switch("backward", None if self._automatic else "forward")
+    def _searching(self) -> bool:
+        """The Tuner takes all callbacks away while it tries learning rates or batch sizes."""
+        callbacks = self._trainer.callbacks
+        return callbacks is not self._callbacks and all(c is not self._monitor for c in callbacks)
 
-    def _spans(self) -> dict[str, tuple[Action, Action]]:
-        trainer = self._trainer
-        strategy = f"[Strategy]{type(trainer.strategy).__name__}"
-        compute = (self._compute_started, self._compute_ended)
-        spans: dict[str, tuple[Action, Action]] = {
-            name: (self._wait_started, partial(self._wait_ended, stage))
-            for name, stage in _FETCH_SPANS.items()
-        }
-        spans |= {f"{strategy}.{s}_step": compute for s in ("validation", "test", "predict")}
-        spans["run_training_batch"] = compute
-        spans[f"{strategy}.batch_to_device"] = (self._transfer_started, self._transfer_ended)
-        spans["save_checkpoint"] = (self._save_started, self._save_ended)
-        if not self._automatic:
-            spans["optimizer_step"] = (_nothing, partial(self.timer.switch, "optimizer", "forward"))
-        for kind, owner in (
-            ("Module", trainer.lightning_module),
-            ("DataModule", trainer.datamodule),
-        ):
-            name = f"[Lightning{kind}]{type(owner).__name__}.train_dataloader"
-            spans[name] = (_nothing, self._loader_built)
-        return spans
+    def _actions_for(self, name: str) -> Actions | None:
+        role, details = internals.span_named(name) or ("", ())
+        if self._unseen is not None and (role != "compute" or not name.startswith("[")):
+            self._unseen.pop(role, None)
+        recorder = self.recorder
+        begin, end, phase = map(self._hide, (recorder.begin, recorder.end, recorder.phase))
+        match role:
+            case "fetch":
+                fetch = partial(self._begin, "data_wait", details[0])
+                return self._hide(fetch), partial(end, "data_wait")
+            case "transfer":
+                return partial(self._begin, role, None), partial(end, role)
+            case "compute":
+                after = "compute" if self._automatic else "forward"
+                self.backward_started = partial(phase, "backward")
+                self.backward_ended = partial(phase, after)
+                self.optimizer_started = partial(phase, "optimizer")
+                return partial(recorder.phase, "compute"), partial(recorder.phase, "other")
+            case "forward" if self.backward_started is not nothing:
+                return partial(recorder.phase, "forward"), nothing
+            case "manual_step" if not self._automatic:
+                return nothing, partial(phase, "forward")
+            case "checkpoint":
+                return partial(begin, role), partial(end, role)
+            case "build_loader":  # building a data set is set-up, and not waiting for a batch
+                return partial(begin, "other"), partial(end, "other")
+            case "hook" if self._interrupts_a_phase(*details):
+                return partial(begin, "callback"), partial(end, "callback")
+        return None
 
-    def _wait_started(self) -> None:
-        self._wait_depth += 1  # creating an iterator may prefetch
-        if self._wait_depth == 1:
-            self._wait_began = perf_counter()
+    def _interrupts_a_phase(self, kind: str, owner_name: str, hook: str) -> bool:
+        if hook not in _INNER_HOOKS:
+            return False
+        owners = [self._trainer.lightning_module]
+        if kind == "Callback":
+            others = [c for c in self._trainer.callbacks if c is not self._monitor]
+            owners = [callback for callback in others if callback.state_key == owner_name]
+        defaults = [getattr(base, hook, None) for base in _BASES]
+        return any(getattr(getattr(o, hook), "__func__", o) not in defaults for o in owners)
 
-    def _wait_ended(self, stage: Stage) -> None:
-        self._wait_depth -= 1
-        if self._wait_depth == 0:
-            self.timer.clock.waited(stage, perf_counter() - self._wait_began)
+    def _begin(self, activity: str, stage: str | None) -> None:
+        timed = stage is None or (self._fetches_announced and stage not in self._untimed)
+        if timed and (self._trainer.callbacks is self._callbacks or not self._searching()):
+            self.recorder.begin(activity, stage)
 
-    def _loader_built(self) -> None:
-        """Building a dataset is set-up, and not waiting for a batch."""
-        self._wait_began = perf_counter()
+    def _around_iterator(self, stage: str, *args: Any, **kwargs: Any) -> Action:
+        self._begin("data_wait", stage)
+        return partial(self.recorder.end, "data_wait")
 
-    def _around_iterator(self, stage: Stage, *_: Any) -> Action:
-        self.timer.suspend()  # a batch that the module skipped has no end
-        self._wait_started()
-        return partial(self._wait_ended, stage)
-
-    def _transfer_started(self) -> None:
-        if self.timer.gpu is not None:
-            self.timer.gpu.start()  # augmentation on the GPU, in the transfer hooks, is not idling
-        self._transfer_began = perf_counter()
-
-    def _transfer_ended(self) -> None:
-        self.timer.clock.transferred(perf_counter() - self._transfer_began)
-
-    def _compute_started(self) -> None:
-        if self.timer.batch is not None:
-            self.timer.clock.resume(self.timer.batch.times, perf_counter())
-
-    def _compute_ended(self) -> None:
-        self.timer.clock.pause(perf_counter())
-
-    def _save_started(self) -> None:
-        self._save_began = perf_counter()
-
-    def _save_ended(self) -> None:
-        self.timer.clock.checkpointed(perf_counter() - self._save_began)
-
-    def _around_logging(self, metrics: Mapping[str, Any], step: Any = None) -> Action:
-        """Publishes the row that Lightning's loggers get, on the same x-axis."""
+    def _around_logging(
+        self, metrics: Mapping[str, Any], step: Any = None, *args: Any, **kwargs: Any
+    ) -> Action | None:
+        """Records the row that Lightning's loggers get, on the same x-axis."""
+        if self._searching():
+            return None
         row, own_axis = dict(metrics), step is not None
         if step is None and (step := row.pop("step", None)) is None:
             step = self.step
             if row:
                 row.setdefault("epoch", self._trainer.current_epoch)
         if row:
-            self._metrics.log(row, step, block=False)
-        if self._on_logged is None or own_axis or not self._trainer.loggers:
-            return _nothing
-        forward = self._on_logged
+            self.recorder.log(row, step, block=False)
+        if own_axis or not self._trainer.loggers:
+            return None
 
         def after_lightning() -> None:  # which has by now read any tensor itself
             if "step" in metrics:
-                self.own_step = int(step)
-            forward(int(step))
+                self._own_step = int(step)
+            self._agent.send_readings(self._trainer.loggers, int(step))
 
-        return after_lightning
+        return self.recorder.guard(after_lightning)
+
+
+def _flattened(loaders: Any, value: Any) -> list[Any]:
+    """The parts of `value` that stand where the loaders do, in nested lists and dicts."""
+    if isinstance(value, Iterator) and value is not loaders:  # the step fetches for itself
+        return []
+    if isinstance(loaders, Mapping):
+        keys: Any = loaders
+    elif isinstance(loaders, list | tuple):
+        keys = range(len(loaders))
+    else:
+        return [value]
+    try:
+        return [part for key in keys for part in _flattened(loaders[key], value[key])]
+    except (LookupError, TypeError):  # the module has rearranged the batch
+        return []

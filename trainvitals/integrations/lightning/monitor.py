@@ -2,29 +2,104 @@
 
 import os
 import weakref
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainvitals.integrations.lightning.callback import TimingCallback
-from trainvitals.integrations.lightning.follower import TrainerWatch
-from trainvitals.integrations.lightning.packages import both
-from trainvitals.pipeline.config.loader import Config, run_folder
-from trainvitals.pipeline.faults import ConfigError, describe, say
-from trainvitals.pipeline.plugins import Shared
-from trainvitals.pipeline.rundir.claim import DEFAULT_PARENT, ClaimedFolder, claim, earlier_run
-from trainvitals.pipeline.rundir.launch import Launch, detect_launch
-from trainvitals.session import Session
-from trainvitals.sinks.loggers import LoggersSink
-from trainvitals.sinks.tensorboard.sink import TensorBoardSink
-from trainvitals.wiring import configure
+from trainvitals import Agent, TrainerInfo
+from trainvitals.integrations.lightning.follower import TrainerFollower
+from trainvitals.integrations.lightning.packages import lightning_classes
 
-_TENSORBOARD_LOGGERS = both("loggers", "TensorBoardLogger")
-_VERSIONED_LOGGERS = (*both("loggers", "CSVLogger"), *_TENSORBOARD_LOGGERS)
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as AnyCallback
+else:
+
+    class AnyCallback(*lightning_classes("callbacks", "Callback")):
+        """A callback to either package."""
 
 
-class VitalsMonitor(TimingCallback):
-    """Records GPU and host readings, batch timing, model size and the module's metrics.
+_TENSORBOARD_LOGGERS = lightning_classes("loggers", "TensorBoardLogger")
+_VERSIONED_LOGGERS = (*lightning_classes("loggers", "CSVLogger"), *_TENSORBOARD_LOGGERS)
+
+
+def _hook(action: Callable[..., object]) -> Callable[..., None]:
+    """Makes a callback method of `action(follower, ...)`, which must not raise."""
+
+    def hook(self: "_Hooks", trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if self._follower is not None:
+            action(self._follower, *args, **kwargs)
+
+    return hook
+
+
+def _loop_start(stage: str, loaders: str, lengths: str) -> Callable[..., None]:
+    return _hook(lambda f, *_, **__: f.recorder.guard(f.loop_started)(stage, loaders, lengths))
+
+
+def _loop_end(stage: str) -> Callable[..., None]:
+    return _hook(lambda follower, *_, **__: follower.recorder.end_loop(stage))
+
+
+def _batch_start(stage: str) -> Callable[..., None]:
+    def hook(
+        self: "_Hooks",
+        trainer: Any,
+        pl_module: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+        **_: Any,
+    ) -> None:
+        if self._follower is not None:
+            self._follower.batch_started(stage, batch, batch_idx, dataloader_idx)
+
+    return hook
+
+
+def _batch_end(stage: str) -> Callable[..., None]:
+    return _hook(lambda follower, *_, **__: follower.batch_ended(stage))
+
+
+def _phase_mark(name: str) -> Callable[..., None]:
+    def hook(self: "_Hooks", *_: Any, **__: Any) -> None:
+        if self._follower is not None:
+            getattr(self._follower, name)()
+
+    return hook
+
+
+class _Hooks(AnyCallback):
+    """Lightning's hooks, passed on to the follower of the Trainer that is running."""
+
+    _follower: TrainerFollower | None = None
+
+    # Both, since a fit that resumes in mid-epoch starts no epoch.
+    on_train_start = _loop_start("train", "train_dataloader", "num_training_batches")
+    on_train_epoch_start = on_train_start
+    on_train_batch_start = _batch_start("train")
+    on_before_backward = _phase_mark("backward_started")
+    on_after_backward = _phase_mark("backward_ended")
+    on_before_optimizer_step = _phase_mark("optimizer_started")
+    on_train_batch_end = _batch_end("train")
+
+    on_validation_start = _loop_start("val", "val_dataloaders", "num_val_batches")
+    on_validation_batch_start = _batch_start("val")
+    on_validation_batch_end = _batch_end("val")
+    on_validation_end = _loop_end("val")
+
+    on_test_start = _loop_start("test", "test_dataloaders", "num_test_batches")
+    on_test_batch_start = _batch_start("test")
+    on_test_batch_end = _batch_end("test")
+    on_test_end = _loop_end("test")
+
+    on_predict_start = _loop_start("predict", "predict_dataloaders", "num_predict_batches")
+    on_predict_batch_start = _batch_start("predict")
+    on_predict_batch_end = _batch_end("predict")
+    on_predict_end = _loop_end("predict")
+
+
+class VitalsMonitor(_Hooks):
+    """A callback that records GPU and host readings, batch timing, model size and metrics.
 
     Args:
         config: A path, the name of a shipped configuration, a dict of the YAML's shape, or None
@@ -45,11 +120,12 @@ class VitalsMonitor(TimingCallback):
         progress_bar: bool = True,
     ) -> None:
         self._arguments = config, dir
-        self._config: Config | None = configure(config, dir)
+        self._agent: Agent | None = Agent(config, dir=dir)
         self._progress_bar = progress_bar
-        self._session: Session | None = None
         self._dir: Path | None = None
         self._trainer: weakref.ref[Any] | None = None
+        # One for each call that is under way: a hook of `fit` may itself call `test`.
+        self._calls: list[TrainerFollower | None] = []
 
     @property
     def dir(self) -> Path | None:
@@ -57,147 +133,58 @@ class VitalsMonitor(TimingCallback):
         return self._dir
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close(None)
-        if self._another_is_in_charge(trainer):
+        first = self._trainer and self._trainer()
+        agent = self._agent
+        if self._calls and first is trainer:
+            self._calls.append(None)
             return
-        session = self._session = self._start(trainer)
-        bridges = session.runtime.plugins(LoggersSink)
-
-        def forward(step: int) -> None:
-            for bridge in bridges:
-                bridge.forward(trainer.loggers, step)
-
-        def before_close(error: BaseException | None) -> None:
-            self._watch = None
-            watch.detach()
-            if bridges and error is None:
-                session.runtime.bus.flush()
-                forward(watch.step if watch.own_step is None else watch.own_step)
-
-        try:
-            self._watch = watch = TrainerWatch(
-                trainer,
-                session.timer,
-                session.metrics,
-                session.shared,
-                watch_model=session.watch_model,
-                on_logged=forward if bridges else None,
-                progress_bar=self._progress_bar,
-            )
-            session.before_close = before_close
-            watch.attach()
-        except Exception as error:
-            session.shared.faults.survived("source batch", error)
+        if agent is None or not (self._calls or self._trainer is None or first is trainer):
+            agent = self._agent = Agent(self._arguments[0], dir=self._arguments[1])
+        if not self._calls:
+            self._dir, self._trainer = agent.start(_info(trainer)).dir, weakref.ref(trainer)
+        follower = agent.recorder.guard(TrainerFollower)(
+            trainer, self, agent, progress_bar=self._progress_bar
+        )
+        self._calls.append(follower)
+        if follower is not None:
+            self._follower = follower
+            agent.recorder.guard(follower.attach)()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close(None)
+        self._end_call(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close(exception)
+        self._end_call(exception)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts afresh, and reads its configuration again: a plugin may not pickle."""
-        return {**vars(self), "_config": None, "_session": None, "_watch": None, "_trainer": None}
+        return {**vars(self), "_agent": None, "_follower": None, "_trainer": None, "_calls": []}
 
-    def _close(self, error: BaseException | None) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            session.close(error)
-
-    def _another_is_in_charge(self, trainer: Any) -> bool:
-        return False
-
-    def _start(self, trainer: Any) -> Session:
-        config = self._config = self._config or configure(*self._arguments)
-        launch = replace(
-            detect_launch(),
-            rank=trainer.global_rank,
-            local_rank=trainer.local_rank,
-            world_size=trainer.world_size,
-            local_world_size=trainer.num_devices,
-        )
-        on_gpus = trainer.strategy.root_device.type == "cuda"
-        shared = Shared(node_devices=tuple(trainer.device_ids) if on_gpus else None)
-        announced = self._dir if self._trainer and self._trainer() is trainer else None
-        root = config.dir or announced
-
-        def start(place: Any) -> Session:
-            wiring = _beside_tensorboard_loggers(config, trainer)
-            return Session(wiring, launch, place, shared=shared, announced=announced)
-
-        # Rank 0 settles the folder and tells the others: the one collective, and only at set-up.
-        if trainer.is_global_zero:
-            settled: tuple[Path, int] | str = "rank 0 could not start recording"
-            try:
-                session = start(lambda: _claim_first(trainer, launch, root))
-                settled = session.runtime.place.root, session.runtime.place.attempt
-            except ConfigError as error:
-                settled = str(error)
-                raise
-            finally:
-                if trainer.world_size > 1:
-                    trainer.strategy.broadcast(settled)
-        else:
-            told = trainer.strategy.broadcast(None)
-            if isinstance(told, str):
-                raise ConfigError(told)
-            session = start(lambda: claim(launch, told[0], attempt=told[1]))
-        self._dir, self._trainer = session.runtime.place.root, weakref.ref(trainer)
-        return session
+    def _end_call(self, error: BaseException | None) -> None:
+        if not self._calls or self._agent is None:
+            return
+        if (follower := self._calls.pop()) is not None:
+            follower.recorder.guard(follower.detach)(failed=error is not None)
+        self._follower = next(filter(None, reversed(self._calls)), None)
+        if not self._calls:
+            self._agent.close(error)
 
 
-class InjectedMonitor(VitalsMonitor):
-    """What `trainvitals run` adds to a script that did not ask for it, so it never raises."""
+def _info(trainer: Any) -> TrainerInfo:
+    def folders(classes: tuple[type, ...]) -> list[str]:
+        loggers: list[Any] = [logger for logger in trainer.loggers if isinstance(logger, classes)]
+        # On other ranks a logger may not know its version yet.
+        return [logger.log_dir for logger in loggers] if trainer.is_global_zero else []
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        try:
-            super().setup(trainer, pl_module, stage)
-        except Exception as error:
-            say(f"not recording this Trainer: {describe(error)}")
-
-    def _another_is_in_charge(self, trainer: Any) -> bool:
-        monitors = [
-            callback for callback in trainer.callbacks if isinstance(callback, VitalsMonitor)
-        ]
-        explicit = any(not isinstance(monitor, InjectedMonitor) for monitor in monitors)
-        return explicit or monitors[0] is not self
-
-
-def _claim_first(trainer: Any, launch: Launch, root: Path | None) -> ClaimedFolder:
-    if root is not None:
-        return claim(launch, root)
-    for version in _version_folders(trainer, _VERSIONED_LOGGERS)[:1]:
-        # A requeued job gets a new version from its logger, but continues our run.
-        earlier = earlier_run(version.parent.glob(f"*/{DEFAULT_PARENT}"), launch)
-        return claim(launch, earlier or version / DEFAULT_PARENT)
-    return claim(
-        launch, None, parent=(_local(trainer.default_root_dir) or Path.cwd()) / DEFAULT_PARENT
+    on_gpus = trainer.strategy.root_device.type == "cuda"
+    return TrainerInfo(
+        rank=trainer.global_rank,
+        local_rank=trainer.local_rank,
+        world_size=trainer.world_size,
+        local_world_size=trainer.num_devices,
+        node_devices=tuple(trainer.device_ids) if on_gpus else None,
+        log_dir=next(iter(folders(_VERSIONED_LOGGERS)), None),
+        root_dir=trainer.default_root_dir,
+        tensorboard_dirs=folders(_TENSORBOARD_LOGGERS),
+        broadcast=trainer.strategy.broadcast,
     )
-
-
-def _version_folders(trainer: Any, classes: tuple[type, ...]) -> list[Path]:
-    loggers: list[Any] = [logger for logger in trainer.loggers if isinstance(logger, classes)]
-    return [folder for logger in loggers if (folder := _local(logger.log_dir))]
-
-
-def _local(folder: str) -> Path | None:
-    """None for a remote folder, which is Lightning's to use but not ours."""
-    try:
-        return run_folder(folder)
-    except ConfigError:
-        return None
-
-
-def _beside_tensorboard_loggers(config: Config, trainer: Any) -> Config:
-    """A live TensorBoard follows one file in a folder, so two writers must not share one."""
-    if config.dir is None or not trainer.is_global_zero:
-        return config
-    if config.dir not in _version_folders(trainer, _TENSORBOARD_LOGGERS):
-        return config
-    sinks = [
-        replace(entry, options={"dir": Path(DEFAULT_PARENT), **entry.options})
-        if entry.cls is TensorBoardSink
-        else entry
-        for entry in config.sinks
-    ]
-    return replace(config, sinks=tuple(sinks))

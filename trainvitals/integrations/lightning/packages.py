@@ -24,7 +24,7 @@ def _import_both() -> None:
 _import_both()
 
 
-def both(module: str, name: str) -> tuple[type, ...]:
+def lightning_classes(module: str, name: str) -> tuple[type, ...]:
     """The class from `lightning.pytorch`, and from `pytorch_lightning` if that is installed."""
     packages = [package for package in reversed(_NAMES) if package in sys.modules]
     return tuple(dict.fromkeys(getattr(import_module(f"{p}.{module}"), name) for p in packages))

@@ -1,16 +1,21 @@
-"""Listens to one Trainer where it has no callback hook. Nothing global is touched."""
+"""Stand-ins that listen to one Trainer where it has no callback hook. Nothing global is touched."""
 
+import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
-from trainvitals.integrations.lightning.packages import both
-from trainvitals.pipeline.faults import Faults
+from trainvitals.integrations.lightning.packages import lightning_classes
 
-Action = Callable[[], None]
+Action = Callable[[], object]  # never raises
+Actions = tuple[Action, Action]  # at a span's start, and at its end
 
-_DO_NOTHING = both("profilers", "PassThroughProfiler")
-_HOOK_SPANS = ("[Callback]", "[LightningModule]", "[LightningDataModule]", "[Strategy]")
+_DO_NOTHING = lightning_classes("profilers", "PassThroughProfiler")
+_MOST_NAMES = 4096  # a user's own span may have a new name each time
+
+
+def nothing() -> None:
+    pass
 
 
 def _same(value: Any) -> Any:
@@ -20,72 +25,68 @@ def _same(value: Any) -> Any:
 class _Span:
     """The user's profiler's span, with our actions just inside it."""
 
-    __slots__ = ("_actions", "_faults", "_inner")
+    __slots__ = ("_after", "_before", "_inner")
 
-    def __init__(
-        self, inner: AbstractContextManager[Any], actions: tuple[Action, Action], faults: Faults
-    ) -> None:
+    def __init__(self, inner: AbstractContextManager[Any], actions: Actions) -> None:
         self._inner = inner
-        self._actions = actions
-        self._faults = faults
+        self._before, self._after = actions
 
     def __enter__(self) -> Any:
         result = self._inner.__enter__()
-        try:
-            self._actions[0]()
-        except Exception as error:
-            self._faults.survived("source batch", error)
+        self._before()
         return result
 
     def __exit__(self, *details: Any) -> bool | None:
-        try:
-            self._actions[1]()
-        except Exception as error:
-            self._faults.survived("source batch", error)
+        self._after()
         return self._inner.__exit__(*details)
 
 
-class ProfilerTap:
-    """Stands in for `trainer.profiler`, to which Lightning announces fetches, steps and saves."""
+def _bare_span(name: str, actions: Actions | None) -> object:
+    """A span with no profiler inside. Without actions, entering and leaving it run no Python."""
+    enter: Callable[[], object] = name.__str__
+    leave: Callable[..., object] = "".format  # takes anything, and gives a false value
+    if actions is not None:
+        enter, after = actions
+        leave = leave if after is nothing else lambda *_: after() and None
+    return type("Span", (), {"__enter__": staticmethod(enter), "__exit__": staticmethod(leave)})()
 
-    def __init__(self, inner: Any, spans: dict[str, tuple[Action, Action]], faults: Faults) -> None:
+
+class ProfilerTap:
+    """A stand-in for `trainer.profiler`, to which Lightning announces fetches, steps and saves."""
+
+    def __init__(self, inner: Any, actions_for: Callable[[str], Actions | None]) -> None:
         profile, start, stop = inner.profile, inner.start, inner.stop
+        # Closures, since Lightning calls these dozens of times for each batch.
+        actions = functools.lru_cache(_MOST_NAMES)(actions_for)
+
+        def tapped_profile(action_name: str, *args: Any, **kwargs: Any) -> Any:
+            span = profile(action_name, *args, **kwargs)
+            return _Span(span, found) if (found := actions(action_name)) else span
 
         # The default profiler does nothing, at the price of a generator for every span. Reusing
-        # one inert object for each of Lightning's own spans pays for much of our work.
+        # one object for each span pays for much of our work.
+        @functools.lru_cache(_MOST_NAMES)
+        def reused_span(action_name: str, *args: Any, **kwargs: Any) -> Any:
+            return _bare_span(action_name, actions(action_name))
+
         inert = type(inner) in _DO_NOTHING and not {"profile", "start", "stop"} & vars(inner).keys()
-        reusable: dict[str, AbstractContextManager[Any]] = {}
 
-        # Closures, since Lightning calls these dozens of times for each batch.
-        def tapped_profile(action_name: str) -> AbstractContextManager[Any]:
-            span = reusable.get(action_name)
-            if span is None:
-                reuse = inert and (action_name in spans or str(action_name).startswith(_HOOK_SPANS))
-                span = nullcontext(action_name) if reuse else profile(action_name)
-                if action_name in spans:
-                    span = _Span(span, spans[action_name], faults)
-                if reuse:
-                    reusable[action_name] = span
-            return span
+        def tapped_start(action_name: str, *args: Any, **kwargs: Any) -> Any:
+            result = start(action_name, *args, **kwargs)
+            if found := actions(action_name):
+                found[0]()
+            return result
 
-        def act(action: Action) -> None:
-            try:
-                action()
-            except Exception as error:
-                faults.survived("source batch", error)
-
-        def tapped_start(action_name: str) -> None:
-            start(action_name)
-            if action_name in spans:
-                act(spans[action_name][0])
-
-        def tapped_stop(action_name: str) -> None:
-            if action_name in spans:
-                act(spans[action_name][1])
-            stop(action_name)
+        def tapped_stop(action_name: str, *args: Any, **kwargs: Any) -> Any:
+            if found := actions(action_name):
+                found[1]()
+            return stop(action_name, *args, **kwargs)
 
         vars(self).update(
-            tapped=inner, profile=tapped_profile, start=tapped_start, stop=tapped_stop
+            tapped=inner,
+            profile=reused_span if inert else tapped_profile,
+            start=tapped_start,
+            stop=tapped_stop,
         )
 
     @property  # type: ignore[misc]
@@ -103,39 +104,28 @@ class ProfilerTap:
 
 
 class MethodTap:
-    """Stands in for one object's method. `around` gets its arguments and returns an exit action."""
+    """A stand-in for one object's method. `around` gets its arguments and gives an exit action."""
 
-    def __init__(
-        self, owner: Any, name: str, around: Callable[..., Action], faults: Faults
-    ) -> None:
+    def __init__(self, owner: Any, name: str, around: Callable[..., Action | None]) -> None:
         self._owner = owner
         self._name = name
         self._shadowed = vars(owner).get(name)
         self._method = getattr(owner, name)
         self._around = around
-        self._faults = faults
         setattr(owner, name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        after = self._guarded(self._around, *args, **kwargs)
+        after = self._around(*args, **kwargs) or nothing
         try:
             return self._method(*args, **kwargs)
         finally:
-            if after is not None:
-                self._guarded(after)
+            after()
 
     def remove(self) -> None:
         if vars(self._owner).get(self._name) is self:
             delattr(self._owner, self._name)
             if self._shadowed is not None:
                 setattr(self._owner, self._name, self._shadowed)
-
-    def _guarded(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return work(*args, **kwargs)
-        except Exception as error:
-            self._faults.survived("source batch", error)
-            return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _same, (self._method,)

@@ -1,115 +1,124 @@
-"""Sees a plain loop's forward pass and optimizer step, through hooks on the watched objects."""
+"""Sees a plain loop's forward pass, backward pass and optimizer step, on the watched objects."""
 
 import functools
 import logging
 import sys
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from trainvitals.pipeline.events import Stage
-from trainvitals.pipeline.faults import Faults
-from trainvitals.sources.model.watch import ModelWatch
-from trainvitals.sources.training.recorder import BatchTimer
+if TYPE_CHECKING:
+    from trainvitals import Recorder
 
-_BATCHES_TO_AWAIT_OPTIMIZER = 100  # a compiled optimizer step never calls our hooks
+_MOST_OUTPUTS = 4
 
 
 class _Hook:
-    """Returns None, never raises, and is nothing to the compiler or in a copy of the model."""
+    """A hook that returns None, never raises, and is nothing to the compiler."""
 
-    def __init__(self, action: Callable[[], None], faults: Faults) -> None:
-        self._action = action
-        self._faults = faults
+    def __init__(self, action: Callable[..., None], recorder: "Recorder") -> None:
+        self._action = recorder.guard(action)
         self._compiling = sys.modules["torch"].compiler.is_dynamo_compiling
 
-    def __call__(self, *_: Any) -> None:
+    def __call__(self, *args: Any) -> None:
         if not self._compiling():
-            try:
-                self._action()
-            except Exception as error:
-                self._faults.survived("source batch", error)
+            self._action(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A log call at level 0 takes any arguments, does nothing, and loads without trainvitals.
         return functools.partial, (logging.getLogger("trainvitals").log, 0)
 
 
-class PhaseHooks:
-    """The model's hooks are in place only from a training batch's start to its optimizer step.
+def _without_ours(hooks: Mapping[int, Any], protocol: int) -> tuple[Any, ...]:
+    """How a module's hooks are pickled or copied while ours are among them."""
+    theirs = [(key, hook) for key, hook in hooks.items() if not isinstance(hook, _Hook)]
+    return OrderedDict, (), None, None, iter(theirs)
 
-    TorchScript cannot compile a module that has them, and scripts save and export after the step.
+
+class PhaseHooks:
+    """The hooks on one model and its optimizers.
+
+    The model's are in place only from a training batch's start to its optimizer step: TorchScript
+    cannot compile a module that has them, and scripts export after the step. No copy has them.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        optimizers: Sequence[Any],
-        timer: BatchTimer,
-        size: ModelWatch,
-        faults: Faults,
-    ) -> None:
-        self._model = weakref.ref(model)
-        self._timer = timer
-        self._size = size
-        self._batches_left = _BATCHES_TO_AWAIT_OPTIMIZER if optimizers else 1
+    def __init__(self, model: Any, optimizers: Sequence[Any], recorder: "Recorder") -> None:
+        self._torch = sys.modules["torch"]
+        self._recorder = recorder
+        self._in_backward = self._has_closure = False
+        self._backward_hook = _Hook(self._before_backward, recorder)
         self._handles = []
         for wrapped in optimizers:
             optimizer = getattr(wrapped, "optimizer", wrapped)  # Fabric's and Accelerate's wrappers
             if hasattr(optimizer, "_optimizer_step_pre_hooks"):
                 self._handles += [
-                    optimizer.register_step_pre_hook(_Hook(self._before_step, faults)),
-                    optimizer.register_step_post_hook(_Hook(self._after_step, faults)),
+                    optimizer.register_step_pre_hook(_Hook(self._before_step, recorder)),
+                    optimizer.register_step_post_hook(_Hook(self._after_step, recorder)),
                 ]
         # Put back under the same key each time, so that a compiled function's guards still hold.
-        self._slots: list[tuple[dict[int, Any], int, _Hook]] = []
+        self._slots: list[tuple[Any, int, _Hook]] = []
         # TorchScript refuses hooks, and is on its way out of torch.
-        if not isinstance(model, getattr(sys.modules["torch"].jit, "ScriptModule", ())):
+        if not isinstance(model, getattr(self._torch.jit, "ScriptModule", ())):
             for register, action in (
                 (model.register_forward_pre_hook, self._before_forward),
                 (model.register_forward_hook, self._after_forward),
             ):
-                handle = register(hook := _Hook(action, faults))
-                self._slots.append((handle.hooks_dict_ref(), handle.id, hook))
-        self.disarm()
+                handle = register(hook := _Hook(action, recorder))
+                hooks = handle.hooks_dict_ref()
+                hooks.__reduce_ex__ = functools.partial(_without_ours, hooks)
+                self._slots.append((hooks, handle.id, hook))
+        self.arm(False)
 
-    def device(self) -> Any:
-        model = self._model()
-        parameter = None if model is None else next(model.parameters(), None)
-        return None if parameter is None else parameter.device
-
-    def arm(self) -> None:
+    def arm(self, armed: bool) -> None:
+        self._in_backward = False
         for hooks, key, hook in self._slots:
-            hooks[key] = hook
-
-    def disarm(self) -> None:
-        for hooks, key, _ in self._slots:
-            hooks.pop(key, None)
+            if armed:
+                hooks[key] = hook
+            else:
+                hooks.pop(key, None)
 
     def remove(self) -> None:
-        self.disarm()
+        self.arm(False)
+        for hooks, _, _ in self._slots:
+            vars(hooks).pop("__reduce_ex__", None)
         for handle in self._handles:
             handle.remove()
 
-    def batch_ended(self, stage: Stage) -> None:
-        self.disarm()
-        if stage == "train" and not self._size.done:
-            self._batches_left -= 1
-            if self._batches_left == 0:
-                self._size.after_optimizer_step()
+    def _before_forward(self, *_: Any) -> None:
+        if not self._in_backward:  # activation checkpointing runs it again there
+            self._recorder.phase("forward")
 
-    def _before_forward(self) -> None:
-        self._timer.switch(None, "forward")
+    def _after_forward(self, model: Any, inputs: Any, output: Any) -> None:
+        if self._in_backward:
+            return
+        self._recorder.phase("compute")
+        if isinstance(output, Mapping):
+            output = list(output.values())
+        for value in output[:_MOST_OUTPUTS] if isinstance(output, list | tuple) else [output]:
+            if (node := getattr(value, "grad_fn", None)) is not None:
+                node.register_prehook(self._backward_hook)
 
-    def _after_forward(self) -> None:
-        if sys.modules["torch"].is_grad_enabled():
-            self._timer.switch("forward", "backward")
+    def _before_backward(self, *_: Any) -> None:
+        if not self._in_backward:
+            # Queued twice over, so that it follows the callback in which DDP waits for the others.
+            queue = self._torch.autograd.Variable._execution_engine.queue_callback
+            queue(lambda: queue(_Hook(self._after_backward, self._recorder)))
+            self._in_backward = True
+            self._recorder.phase("backward")
 
-    def _before_step(self) -> None:
-        self.disarm()
-        self._timer.switch("backward", "optimizer")
+    def _after_backward(self) -> None:
+        self._in_backward = False
+        self._recorder.phase("compute")
 
-    def _after_step(self) -> None:
-        self._timer.switch("optimizer", None)
-        if not self._size.done:
-            self._size.after_optimizer_step()
+    def _before_step(self, optimizer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        # A closure's passes are inside the step, and its end cannot be seen.
+        self._has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if not self._has_closure:
+            if not self._in_backward:
+                self.arm(False)
+            self._recorder.phase("optimizer")
+
+    def _after_step(self, *_: Any) -> None:
+        if self._has_closure:
+            self.arm(False)
+        self._recorder.phase("backward" if self._in_backward else "compute")

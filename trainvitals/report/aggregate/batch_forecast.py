@@ -2,10 +2,9 @@
 
 import math
 
-import msgspec
-
 from trainvitals.pipeline.events import AllocatorEvent, Event, GpuEvent, ModelEvent
-from trainvitals.report.aggregate.batch_memory import Batch, BatchMemory, Demand
+from trainvitals.report.aggregate.batch_memory import BatchMemory, Demand, ProbedBatch
+from trainvitals.report.results import BatchForecast
 
 _MARGIN = 0.05  # of the room for batches, left for fragmentation
 _ASSUMED_CONTEXT_BYTES = 1_000_000_000
@@ -19,19 +18,7 @@ _LIMITS = {
 }
 
 
-class BatchForecast(msgspec.Struct, frozen=True, kw_only=True):
-    """A batch of n samples needs `fixed_bytes + n * per_sample_bytes` of `capacity_bytes`."""
-
-    batch_size: int  # the largest that this rank trained on
-    max_batch_size: int
-    fixed_bytes: int  # weights, gradients, optimizer state, CUDA's context, other processes
-    per_sample_bytes: int
-    capacity_bytes: int
-    limited_by: str  # training, optimizer, validation or elsewhere
-    assumptions: list[str]
-
-
-class _Device:
+class _GpuMemory:
     """What NVML and the allocator say of one GPU."""
 
     def __init__(self) -> None:
@@ -72,18 +59,20 @@ class _Device:
         return max(self._outside or 0, self._taken - self._reserved)
 
 
-class _Attempt:
+class _AttemptReadings:
+    """One attempt's readings of its GPUs and its batches."""
+
     def __init__(self, number: int) -> None:
         self.number = number
         self.model: ModelEvent | None = None
-        self.devices: dict[int, _Device] = {}
-        self.batches: list[Batch] = []
+        self.devices: dict[int, _GpuMemory] = {}
+        self.batches: list[ProbedBatch] = []
         self.index: int | None = None  # of the GPU that it trains on, once a batch has ended
         self.earlier_errors = 0  # such as those of a search for the batch size
-        self._open: Batch | None = None
+        self._open: ProbedBatch | None = None
 
-    def device(self, index: int) -> _Device:
-        return self.devices.setdefault(index, _Device())
+    def device(self, index: int) -> _GpuMemory:
+        return self.devices.setdefault(index, _GpuMemory())
 
     def add_reading(self, event: AllocatorEvent) -> None:
         self.device(event.index).add_reading(event)
@@ -93,7 +82,9 @@ class _Attempt:
         if event.phase == "start":
             self._open = None
             if event.stage and event.samples and event.samples > 0:
-                self._open = Batch(event.stage, event.samples, max(0, event.elements or 0) or None)
+                self._open = ProbedBatch(
+                    event.stage, event.samples, max(0, event.elements or 0) or None
+                )
         batch = self._open
         if batch is None or event.stage != batch.stage:
             return
@@ -104,7 +95,7 @@ class _Attempt:
             if batch.stage == "train" and self.index is None:
                 self.index, self.earlier_errors = event.index, event.out_of_memory_errors or 0
 
-    def _keep(self, batch: Batch) -> None:
+    def _keep(self, batch: ProbedBatch) -> None:
         self.batches.append(batch)
         if len(self.batches) > _MOST_BATCHES:
             # Later batches were read for being larger, so the oldest but the first says least.
@@ -114,17 +105,17 @@ class _Attempt:
 
 
 class BatchForecaster:
-    """Takes one rank's `allocator`, `gpu` and `model` events in order, in constant memory."""
+    """A forecast in the making, from one rank's `allocator`, `gpu` and `model` events in order."""
 
     def __init__(self) -> None:
-        self._attempt = _Attempt(0)
-        self._earlier: _Attempt | None = None
+        self._attempt = _AttemptReadings(0)
+        self._earlier: _AttemptReadings | None = None
 
     def add(self, event: Event) -> None:
         if event.attempt != self._attempt.number:  # a new process, with a new peak
             if self._attempt.index is not None:
                 self._earlier = self._attempt
-            self._attempt = _Attempt(event.attempt)
+            self._attempt = _AttemptReadings(event.attempt)
         if isinstance(event, GpuEvent):
             self._attempt.device(event.index).add_poll(event)
         elif isinstance(event, AllocatorEvent):

@@ -1,8 +1,8 @@
 """How much of a training step's memory grows with the batch, from allocator readings.
 
-The allocator's peak is never reset, so it bounds every earlier moment and measures only the
-moments at which it rose. The first training batch says the most: no gradients or optimizer state
-hide its activations. Whatever cannot be shown to be fixed is taken to grow with the batch.
+We never reset PyTorch's peak-memory counter, so we learn a phase's peak only when it sets a new
+record. The first training batch says the most: no gradients or optimizer state hide its
+activations. Whatever cannot be shown to be fixed is taken to grow with the batch.
 """
 
 from collections.abc import Sequence
@@ -20,13 +20,15 @@ _MOST_CHURN = 3  # a forward pass that keeps less of what it allocates is recomp
 
 
 class Reading(NamedTuple):
+    """The allocator's counters at one moment."""
+
     allocated: int
     peak: int
     cumulative: int | None
 
 
 @dataclass
-class Batch:
+class ProbedBatch:
     """The readings of one batch. Of a repeated phase, the last is kept."""
 
     stage: str
@@ -44,7 +46,7 @@ class Batch:
         self.readings[phase] = Reading(allocated, peak, event.cumulative_bytes)
         self.largest_tensor = event.largest_new_bytes or self.largest_tensor
 
-    def ending_with_backward(self) -> "Batch":
+    def ending_with_backward(self) -> "ProbedBatch":
         """In a loop whose optimizer steps are seen, a batch without one only accumulates."""
         if self.readings.keys() & {"backward", "optimizer"}:
             return self
@@ -76,7 +78,7 @@ class Demand(NamedTuple):
     per_sample: float
 
 
-def _left_by_evaluation(batches: Sequence[Batch], first: Batch) -> int:
+def _left_by_evaluation(batches: Sequence[ProbedBatch], first: ProbedBatch) -> int:
     """Outputs of batches before `first` that are still held. They look fixed, and are not."""
     before = list(takewhile(lambda batch: batch.stage != "train", batches))
     if not before:
@@ -85,9 +87,9 @@ def _left_by_evaluation(batches: Sequence[Batch], first: Batch) -> int:
 
 
 class BatchMemory:
-    """`demands` holds every point at which a larger batch could run out of memory."""
+    """A model of a step's memory. `demands` has each point at which a batch could exhaust it."""
 
-    def __init__(self, batches: Sequence[Batch], model: ModelEvent | None, peak: int) -> None:
+    def __init__(self, batches: Sequence[ProbedBatch], model: ModelEvent | None, peak: int) -> None:
         training = [batch for batch in batches if batch.stage == "train"]
         if any("optimizer" in batch.readings for batch in training):
             training = [batch.ending_with_backward() for batch in training]
@@ -145,7 +147,7 @@ class BatchMemory:
             return self._at_start
         return min(self._at_start, with_gradients.allocated - self._gradients)
 
-    def _state_bytes(self, training: Sequence[Batch]) -> int:
+    def _state_bytes(self, training: Sequence[ProbedBatch]) -> int:
         """What stays allocated from one step to the next, and was not there for the first."""
         first = self._first
         if "backward" not in first.readings or first.several_passes:
@@ -211,7 +213,7 @@ class BatchMemory:
         more = max(0, backward.cumulative - forward.cumulative - self._gradients - made_in_forward)
         return forward.allocated - self._floor + 2 * first.largest_tensor + more
 
-    def _keeps_gradients(self, training: Sequence[Batch]) -> bool:
+    def _keeps_gradients(self, training: Sequence[ProbedBatch]) -> bool:
         """Whether a backward pass may begin with gradients in place, as under accumulation."""
         first = self._first
         complete = all({"forward", "optimizer"} <= batch.readings.keys() for batch in training)
@@ -232,7 +234,7 @@ class BatchMemory:
             Demand("training", self._fixed, per_sample * self._forward_need / self._first_need),
         ]
 
-    def _need(self, batch: Batch) -> float:
+    def _need(self, batch: ProbedBatch) -> float:
         """The bytes of a training batch's peak that grow with it."""
         first = self._first
         if batch is first:
@@ -259,7 +261,7 @@ class BatchMemory:
                 return measured
         return min(need, max(peak - self._floor, self._first_need * batch.size / first.size))
 
-    def _evaluation(self, batch: Batch) -> Demand:
+    def _evaluation(self, batch: ProbedBatch) -> Demand:
         first, start = self._first, batch.start
         scale = batch.size / first.size
         inputs = min(start.allocated, self._input * scale)
@@ -271,7 +273,9 @@ class BatchMemory:
         fixed = max(self._fixed, round(start.allocated - inputs))
         return Demand("validation", fixed, need / self.batch_size)
 
-    def _unexplained(self, batches: Sequence[Batch], peak: int, per_sample: float) -> list[Demand]:
+    def _unexplained(
+        self, batches: Sequence[ProbedBatch], peak: int, per_sample: float
+    ) -> list[Demand]:
         """A peak that was reached outside the batches that were read."""
         seen = [b.end.peak for b in batches if b.end.peak > b.start.peak]
         excess = peak - max([self._first.start.peak, *seen])

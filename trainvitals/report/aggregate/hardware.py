@@ -9,7 +9,7 @@ from trainvitals.report.aggregate.readings import GpuReadings, highest, summed
 from trainvitals.report.aggregate.series import Climb, steady_climb
 from trainvitals.report.results import GpuUse, HostUse, MemoryTrend
 
-Watch = tuple[ProcessAttempt, GpuReadings]
+Observation = tuple[ProcessAttempt, GpuReadings]
 
 _FULL_FRAC = 1.05  # polls of CPU time are a little rough
 
@@ -38,26 +38,26 @@ class Memory:
         )
 
 
-def gpu_memory(stay: ProcessAttempt, readings: GpuReadings) -> Memory | None:
+def gpu_memory(process: ProcessAttempt, readings: GpuReadings) -> Memory | None:
     if readings.memory_bytes.last is None:
         return None
-    climb = steady_climb(readings.own_bytes, stay.steps.warm_since or stay.began)
+    climb = steady_climb(readings.own_bytes, process.steps.warm_since or process.began)
     return Memory(readings.memory_bytes.last, readings.total_bytes, climb)
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """One GPU, through watches that do not overlap in time, oldest first."""
+    """One GPU, through observations that do not overlap in time, oldest first."""
 
-    watches: list[Watch]
+    observations: list[Observation]
 
     @property
     def readings(self) -> list[GpuReadings]:
-        return [readings for _, readings in self.watches]
+        return [readings for _, readings in self.observations]
 
     @property
     def host(self) -> str | None:
-        return self.watches[-1][0].host
+        return self.observations[-1][0].host
 
     @property
     def index(self) -> int:
@@ -107,25 +107,27 @@ class Gpu:
 class Node:
     """Processes that ran together on one host, and whose readings add up."""
 
-    stays: list[ProcessAttempt]
+    processes: list[ProcessAttempt]
 
     @property
     def host(self) -> str | None:
-        return self.stays[0].host
+        return self.processes[0].host
 
     @property
     def local_ranks(self) -> int:
-        start = self.stays[0].start
-        return max(len(self.stays), (start and start.local_world_size) or 1)
+        start = self.processes[0].start
+        return max(len(self.processes), (start and start.local_world_size) or 1)
 
     @property
     def cpus_used(self) -> float | None:
         """While training, where there was any."""
-        return summed(s.host_readings.cpus_used.mean(s.training_window) for s in self.stays)
+        return summed(s.host_readings.cpus_used.mean(s.training_window) for s in self.processes)
 
     @property
     def cpus_allowed(self) -> float | None:
-        allowed = [cpus for stay in self.stays if (cpus := stay.host_readings.cpus_allowed)]
+        allowed = [
+            cpus for process in self.processes if (cpus := process.host_readings.cpus_allowed)
+        ]
         if not allowed:
             return None
         if len(set(allowed)) > 1 or (self.cpus_used or 0) > allowed[0] * _FULL_FRAC:
@@ -133,33 +135,37 @@ class Node:
         return allowed[0] * self.local_ranks if self._one_slurm_task_each() else allowed[0]
 
     def _one_slurm_task_each(self) -> bool:
-        record = self.stays[0].record
+        record = self.processes[0].record
         if record is None or record.parent is not None or int(self._slurm("tasks")) < 2:
             return False
-        return self._slurm("cpus_per_task") == self.stays[0].host_readings.cpus_allowed
+        return self._slurm("cpus_per_task") == self.processes[0].host_readings.cpus_allowed
 
     def _slurm(self, name: str) -> int:
-        record = self.stays[0].record
+        record = self.processes[0].record
         text = record.slurm.get(name, "") if record else ""
         return int(text) if text.isdecimal() and len(text) < 10 else 0
 
     @property
     def peak_memory_bytes(self) -> float | None:
-        return summed(stay.host_readings.memory_bytes.peak for stay in self.stays)
+        return summed(process.host_readings.memory_bytes.peak for process in self.processes)
 
     @property
     def memory_limit_bytes(self) -> int | None:
-        return highest(stay.host_readings.limit_bytes for stay in self.stays)
+        return highest(process.host_readings.limit_bytes for process in self.processes)
 
     def memory(self) -> Memory | None:
-        used = summed(stay.host_readings.memory_bytes.last for stay in self.stays)
+        used = summed(process.host_readings.memory_bytes.last for process in self.processes)
         if used is None:
             return None
-        charged = highest(stay.host_readings.charged_bytes for stay in self.stays)
+        charged = highest(process.host_readings.charged_bytes for process in self.processes)
         climbs = [
             climb
-            for stay in self.stays
-            if (climb := steady_climb(stay.host_readings.memory_bytes, stay.steps.warm_since or 0))
+            for process in self.processes
+            if (
+                climb := steady_climb(
+                    process.host_readings.memory_bytes, process.steps.warm_since or 0
+                )
+            )
         ]
         together = None
         if climbs:
@@ -168,34 +174,46 @@ class Node:
 
 
 class Hardware:
+    """A run's GPUs and hosts, each counted once."""
+
     def __init__(self, history: History) -> None:
         self.nodes = nodes_of(history.main)
         self.launcher_nodes = nodes_of(_last_launches(history))
-        self._training_windows = {node.host: node.stays[0].training_window for node in self.nodes}
+        self._training_windows = {
+            node.host: node.processes[0].training_window for node in self.nodes
+        }
         self._every_node = [node for ranks in history.attempts for node in nodes_of(ranks)]
-        self._every_node += [Node([stay]) for stay in history.launches] + self.launcher_nodes
+        self._every_node += [Node([process]) for process in history.launches] + self.launcher_nodes
         by_device = defaultdict(list)
-        for stay in history.stays:
-            for device, readings in stay.gpus.items():
-                key = device if isinstance(device, str) else (stay.host, device)
-                by_device[key].append((stay, readings))
-        gpus = {key: Gpu(_without_overlaps(watches)) for key, watches in by_device.items()}
+        for process in history.processes:
+            for device, readings in process.gpus.items():
+                key = device if isinstance(device, str) else (process.host, device)
+                by_device[key].append((process, readings))
+        gpus = {
+            key: Gpu(_without_overlaps(observations)) for key, observations in by_device.items()
+        }
         self.gpus = [gpu for gpu in gpus.values() if not gpu.someone_elses]
         self.gpus.sort(key=lambda gpu: (gpu.host or "", gpu.index))
-        boards: defaultdict[object, list[Watch]] = defaultdict(
+        boards: defaultdict[object, list[Observation]] = defaultdict(
             list
         )  # MIG instances share their board's power
         for key, gpu in gpus.items():
             if not gpu.someone_elses:
-                metered = [watch for watch in gpu.watches if watch[1].energy_j is not None]
+                metered = [
+                    observation
+                    for observation in gpu.observations
+                    if observation[1].energy_j is not None
+                ]
                 boards[gpu.readings[0].first.parent_uuid or key] += metered
-        counted = [r for watches in boards.values() for _, r in _without_overlaps(watches)]
+        counted = [
+            r for observations in boards.values() for _, r in _without_overlaps(observations)
+        ]
         self.energy_j = summed(readings.energy_j for readings in counted)
         self.energy_metered = all(r.last.energy_source == "counter" for r in counted)
         self.gpu_hours = sum(gpu.span_s for gpu in self.gpus) / 3600 if self.gpus else None
 
     @property
-    def watched_nodes(self) -> list[Node]:
+    def polled_nodes(self) -> list[Node]:
         """The ranks' own readings leave start-up out; the launcher's stand in for them."""
         own = {node.host: node for node in self.nodes}
         for node in self.launcher_nodes:
@@ -208,7 +226,7 @@ class Hardware:
         """Those of the last training. A requeue on other nodes used others before."""
         spans: defaultdict[str | None, list[tuple[float, float]]] = defaultdict(list)
         for node in self.nodes + self.launcher_nodes:
-            spans[node.host] += [(stay.began, stay.latest) for stay in node.stays]
+            spans[node.host] += [(process.began, process.latest) for process in node.processes]
         return [
             gpu
             for gpu in self.gpus
@@ -231,7 +249,7 @@ class Hardware:
                 peak_memory_bytes=whole(highest(peaks[node.host])),
                 memory_limit_bytes=node.memory_limit_bytes,
             )
-            for node in self.watched_nodes
+            for node in self.polled_nodes
         ]
 
     @property
@@ -239,47 +257,47 @@ class Hardware:
         return highest(node.peak_memory_bytes for node in self._every_node)
 
     def training_util_pct(self, gpu: Gpu) -> float | None:
-        """While its host last trained or, with no steps, during its longest watch."""
+        """While its host last trained or, with no steps, during its longest observation."""
         window = self._training_windows.get(gpu.host)
-        watches = [
+        observations = [
             r
             for r in gpu.readings
             if window and r.first.time <= window[1] and window[0] <= r.last.time
         ]
-        return max(watches or gpu.readings, key=lambda r: r.span_s).util_pct.mean(window)
+        return max(observations or gpu.readings, key=lambda r: r.span_s).util_pct.mean(window)
 
 
-def nodes_of(stays: Iterable[ProcessAttempt]) -> list[Node]:
+def nodes_of(processes: Iterable[ProcessAttempt]) -> list[Node]:
     by_host = defaultdict(list)
-    for stay in stays:
-        by_host[stay.host].append(stay)
+    for process in processes:
+        by_host[process.host].append(process)
     return [Node(together) for together in by_host.values()]
 
 
 def _last_launches(history: History) -> list[ProcessAttempt]:
     """The launchers that saw the last training or, with no ranks, the last ones to run."""
-    reference = history.main or sorted(history.launches, key=lambda stay: stay.began)[-1:]
+    reference = history.main or sorted(history.launches, key=lambda process: process.began)[-1:]
     return launches_around(history, reference)
 
 
-def launches_around(history: History, stays: Sequence[ProcessAttempt]) -> list[ProcessAttempt]:
-    """Each launcher's last stay that overlaps these, by its own host's clock where possible."""
-    if not stays:
+def launches_around(history: History, processes: Sequence[ProcessAttempt]) -> list[ProcessAttempt]:
+    """Each launcher's last attempt that overlaps these, by its own host's clock where possible."""
+    if not processes:
         return []
-    on_host = {stay.host: stay for stay in stays}
+    on_host = {process.host: process for process in processes}
     latest = {}
     for launch in history.launches:
-        other = on_host.get(launch.host, stays[0])
+        other = on_host.get(launch.host, processes[0])
         if launch.began <= other.latest and (launch.latest >= other.began or launch.folder.live):
             latest[id(launch.folder)] = launch
     return list(latest.values())
 
 
-def _without_overlaps(watches: Sequence[Watch]) -> list[Watch]:
-    """Of watches that cover the same time, keeps the longest."""
-    kept: list[Watch] = []
-    for watch in sorted(watches, key=lambda watch: -watch[1].span_s):
-        middle = (watch[1].first.time + watch[1].last.time) / 2
+def _without_overlaps(observations: Sequence[Observation]) -> list[Observation]:
+    """Of observations that cover the same time, keeps the longest."""
+    kept: list[Observation] = []
+    for observation in sorted(observations, key=lambda observation: -observation[1].span_s):
+        middle = (observation[1].first.time + observation[1].last.time) / 2
         if not any(other.first.time <= middle <= other.last.time for _, other in kept):
-            kept.append(watch)
-    return sorted(kept, key=lambda watch: watch[1].first.time)
+            kept.append(observation)
+    return sorted(kept, key=lambda observation: observation[1].first.time)

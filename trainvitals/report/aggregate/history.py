@@ -21,9 +21,11 @@ from trainvitals.pipeline.events import (
     kind_of,
 )
 from trainvitals.pipeline.rundir.layout import Attempt, RunRecord
-from trainvitals.report.aggregate.batch_forecast import BatchForecast, BatchForecaster
-from trainvitals.report.aggregate.readings import GpuReadings, HostReadings, MetricReadings
+from trainvitals.report.aggregate.batch_forecast import BatchForecaster
+from trainvitals.report.aggregate.metrics import MetricReadings
+from trainvitals.report.aggregate.readings import GpuReadings, HostReadings
 from trainvitals.report.aggregate.step_ledger import StepLedger
+from trainvitals.report.results import BatchForecast
 
 _MOST_FINDING_CODES = 50
 
@@ -45,7 +47,7 @@ class ProcessAttempt:
         self.loader: LoaderEvent | None = None
         self.model: ModelEvent | None = None
         self.dropped: dict[str, int] = {}
-        self.findings: dict[str, FindingEvent] = {}
+        self.findings: dict[tuple[str | None, str], FindingEvent] = {}
 
     def extend(self, events: Sequence[Event]) -> None:
         by_type: defaultdict[type[Event], list[Any]] = defaultdict(list)
@@ -97,8 +99,9 @@ class ProcessAttempt:
             case HealthEvent(sink=str(sink)):
                 self.dropped[sink] = event.dropped or 0
             case FindingEvent():
-                if event.code in self.findings or len(self.findings) < _MOST_FINDING_CODES:
-                    self.findings[event.code] = event
+                key = event.origin, event.code
+                if key in self.findings or len(self.findings) < _MOST_FINDING_CODES:
+                    self.findings[key] = event
 
     @property
     def rank(self) -> int:
@@ -139,7 +142,7 @@ class ProcessAttempt:
     def status(self) -> str:
         if self.end is not None:
             return self.end.status or "completed"
-        if self.folder.live and self.attempt == max(self.folder.stays):
+        if self.folder.live and self.attempt == max(self.folder.processes):
             return "running"
         # A full disk can lose the end event, while run.json still tells.
         noted = record.status if (record := self.record) else None
@@ -156,31 +159,31 @@ class Folder:
     chart_metrics: bool = False
     live: bool = False
     record: RunRecord | None = None
-    stays: dict[int, ProcessAttempt] = field(default_factory=dict)
+    processes: dict[int, ProcessAttempt] = field(default_factory=dict)
 
     def extend(self, events: Sequence[Event]) -> None:
         for attempt, group in groupby(events, attrgetter("attempt")):
             own = list(group)
-            if attempt not in self.stays:
-                self.stays[attempt] = ProcessAttempt(self, own[0])
-            self.stays[attempt].extend(own)
+            if attempt not in self.processes:
+                self.processes[attempt] = ProcessAttempt(self, own[0])
+            self.processes[attempt].extend(own)
 
 
 class History:
-    """A run's stays, arranged for the questions that a report asks."""
+    """A run's attempts, arranged for the questions that a report asks."""
 
     def __init__(self, root: Path, folders: Sequence[Folder], problems: Sequence[str] = ()) -> None:
         self.root = root
         self.folders = folders
         self.problems = list(problems)
-        self.stays = [stay for folder in folders for stay in folder.stays.values()]
-        self.launches = [stay for stay in self.stays if stay.folder.launcher]
+        self.processes = [process for folder in folders for process in folder.processes.values()]
+        self.launches = [process for process in self.processes if process.folder.launcher]
         by_attempt = defaultdict(list)
-        for stay in sorted(self.stays, key=attrgetter("attempt", "rank")):
-            if not stay.folder.launcher:
-                by_attempt[stay.attempt].append(stay)
+        for process in sorted(self.processes, key=attrgetter("attempt", "rank")):
+            if not process.folder.launcher:
+                by_attempt[process.attempt].append(process)
         self.attempts: list[list[ProcessAttempt]] = list(by_attempt.values())
-        trained = [ranks for ranks in self.attempts if any(stay.trained for stay in ranks)]
+        trained = [ranks for ranks in self.attempts if any(process.trained for process in ranks)]
         self.last = self.attempts[-1] if self.attempts else []
         # A call to test() after fit() is an attempt too, but the report is about the training.
         self.main = trained[-1] if trained else self.last
@@ -189,13 +192,13 @@ class History:
 
 
 def world_size(ranks: Sequence[ProcessAttempt]) -> int:
-    declared = [stay.start.world_size or 1 for stay in ranks if stay.start]
-    return max([*declared, *(stay.rank + 1 for stay in ranks)], default=0)
+    declared = [process.start.world_size or 1 for process in ranks if process.start]
+    return max([*declared, *(process.rank + 1 for process in ranks)], default=0)
 
 
 def tightest_forecast(ranks: Sequence[ProcessAttempt]) -> BatchForecast | None:
     """The batch must fit on every rank."""
-    forecasts = [forecast for stay in ranks if (forecast := stay.forecaster.result())]
+    forecasts = [forecast for process in ranks if (forecast := process.forecaster.result())]
     return min(forecasts, key=lambda forecast: forecast.max_batch_size, default=None)
 
 

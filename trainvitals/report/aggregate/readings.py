@@ -1,10 +1,11 @@
-"""One process's polls of a GPU, of its host and of the user's metrics, added up."""
+"""One process's polls of a GPU and of its host, added up."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import TypeVar
 
-from trainvitals.pipeline.events import GpuEvent, HostEvent, MetricsEvent, Scalar
+from trainvitals.pipeline.events import Event, GpuEvent, HostEvent
+from trainvitals.pipeline.figures import figures_of
 from trainvitals.report.aggregate.series import Series
 
 Number = TypeVar("Number", int, float)
@@ -13,8 +14,6 @@ _IDLE_UTIL_PCT = 1
 _THERMAL = frozenset({"software_thermal", "hardware_thermal"})
 _POWER = frozenset({"power_brake", "hardware_slowdown"})
 _CAPPED_CLOCK_FRAC = 0.6  # a GPU at full load is normally at its power cap, a little below its top
-_MOST_METRICS = 200
-_LARGEST_METRIC = 1e290  # so that sums stay finite
 
 
 def highest(values: Iterable[Number | None]) -> Number | None:
@@ -31,7 +30,19 @@ def average(values: Iterable[float | None]) -> float | None:
     return sum(known) / len(known) if known else None
 
 
+def _charted(event_type: type[Event], resolution: int) -> dict[str, Series]:
+    """A series for each figure that is declared to have a chart."""
+    return {name: Series(resolution) for name, f in figures_of(event_type).items() if f.charted}
+
+
+def _extend(charted: dict[str, Series], times: Sequence[float], polls: Sequence[Event]) -> None:
+    for name, series in charted.items():
+        series.extend(times, list(map(attrgetter(name), polls)))
+
+
 class GpuReadings:
+    """One process's polls of one GPU."""
+
     def __init__(self, first: GpuEvent, resolution: int) -> None:
         self.first = first
         self.last = first
@@ -46,17 +57,17 @@ class GpuReadings:
         self.peak_other_bytes: int | None = None
         self.total_bytes: int | None = None
         self.metered_j: float | None = None
-        self.util_pct = Series(resolution)
-        self.memory_bytes = Series(resolution)  # everyone's
+        self.charted = _charted(GpuEvent, resolution)
+        self.util_pct, self.power_w = self.charted["util_pct"], self.charted["power_w"]
+        self.memory_bytes = self.charted["memory_used_bytes"]  # everyone's
         self.own_bytes = Series(resolution)  # less what is known to be other processes'
-        self.power_w = Series(resolution)
 
     def extend(self, polls: Sequence[GpuEvent]) -> None:
         self.last = polls[-1]
         self.polls += len(polls)
         times = [poll.time for poll in polls]
         utils = [poll.util_pct for poll in polls]
-        used = own = [poll.memory_used_bytes for poll in polls]
+        own = [poll.memory_used_bytes for poll in polls]
         if shared := [poll for poll in polls if poll.other_processes or poll.other_memory_bytes]:
             self.shared_polls += len(shared)
             others = [poll.other_memory_bytes for poll in shared]
@@ -65,10 +76,8 @@ class GpuReadings:
                 p.memory_used_bytes and p.memory_used_bytes - (p.other_memory_bytes or 0)
                 for p in polls
             ]
-        self.util_pct.extend(times, utils)
-        self.memory_bytes.extend(times, used)
+        _extend(self.charted, times, polls)
         self.own_bytes.extend(times, own)
-        self.power_w.extend(times, [poll.power_w for poll in polls])
         self.idle_polls += len([u for u in utils if u is not None and u <= _IDLE_UTIL_PCT])
         self.peak_temperature_c = highest(
             [self.peak_temperature_c, *[poll.temperature_c for poll in polls]]
@@ -107,9 +116,12 @@ class GpuReadings:
 
 
 class HostReadings:
+    """One process's polls of its host."""
+
     def __init__(self, resolution: int) -> None:
-        self.cpus_used = Series(resolution)
-        self.memory_bytes = Series(resolution)
+        self.charted = _charted(HostEvent, resolution)
+        self.cpus_used = self.charted["cpus_used"]
+        self.memory_bytes = self.charted["memory_used_bytes"]
         self.cpus_allowed: float | None = None
         self.limit_bytes: int | None = None
         self.charged_bytes: int | None = None
@@ -119,47 +131,8 @@ class HostReadings:
         # The last poll of a command that has exited finds no process: that is not a reading.
         alive = [poll for poll in polls if poll.processes != 0]
         self.oom_kills = max(self.oom_kills, *[poll.oom_kills or 0 for poll in polls])
-        times = [poll.time for poll in alive]
-        self.cpus_used.extend(times, [poll.cpus_used for poll in alive])
-        self.memory_bytes.extend(times, [poll.memory_used_bytes for poll in alive])
+        _extend(self.charted, [poll.time for poll in alive], alive)
         for poll in alive:
             self.cpus_allowed = poll.cpus_allowed or self.cpus_allowed
             self.limit_bytes = poll.memory_limit_bytes or self.limit_bytes
             self.charged_bytes = poll.memory_charged_bytes or self.charged_bytes
-
-
-class MetricReadings:
-    """The last value of the first names seen and, given a resolution, their history by step."""
-
-    def __init__(self, resolution: int | None) -> None:
-        self.last: dict[str, Scalar] = {}
-        self.series: dict[str, Series] = {}
-        self.last_step: int | None = None
-        self._resolution = resolution
-        self._rows = 0
-
-    def extend(self, rows: Sequence[MetricsEvent]) -> None:
-        for row in rows:
-            self.last.update(row.values)
-        if len(self.last) > _MOST_METRICS:
-            self.last = dict(list(self.last.items())[:_MOST_METRICS])
-        if rows[-1].step is not None:
-            self.last_step = rows[-1].step
-        if self._resolution is not None:
-            self._chart(rows, self._resolution)
-
-    def _chart(self, rows: Sequence[MetricsEvent], resolution: int) -> None:
-        steps: defaultdict[str, list[float]] = defaultdict(list)
-        values: defaultdict[str, list[float]] = defaultdict(list)
-        for ordinal, row in enumerate(rows, self._rows):
-            for name, value in row.values.items():
-                if (
-                    name in self.last
-                    and not isinstance(value, str)
-                    and abs(value) < _LARGEST_METRIC
-                ):
-                    steps[name].append(ordinal if row.step is None else row.step)
-                    values[name].append(value)
-        self._rows += len(rows)
-        for name in steps:
-            self.series.setdefault(name, Series(resolution)).extend(steps[name], values[name])

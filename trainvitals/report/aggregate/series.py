@@ -93,6 +93,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Climb:
+    """A steady rise in a series."""
+
     per_s: float
     span_s: float
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from trainvitals.pipeline.events import StepEvent, wall_s
+from trainvitals.pipeline.events import StepEvent
 
 WARM_UP_BATCHES = 3
 _RECENT_BATCHES = 32
@@ -63,7 +63,8 @@ class Block:
 
     @property
     def data_wait_frac(self) -> float | None:
-        return self.share(self.wait_s) if self.timed_waits else None
+        """Absent unless the wait was measured for most batches."""
+        return self.share(self.wait_s) if 2 * self.timed_waits > self.batches else None
 
     @property
     def gpu_idle_frac(self) -> float | None:
@@ -100,7 +101,7 @@ def pooled(blocks: Iterable[Block]) -> Block:
 
 
 class StepLedger:
-    """Training batches go into blocks of 2**shift steps, so that ranks line up by step."""
+    """One process's batches, in blocks of 2**shift steps so that ranks line up by step."""
 
     def __init__(self, resolution: int, warm_up: int = WARM_UP_BATCHES) -> None:
         self.blocks: dict[int, Block] = {}
@@ -140,7 +141,7 @@ class StepLedger:
         """The time of batches outside steady training, less their checkpoints."""
         seconds = 0.0
         for event in events:
-            total = wall_s(event)
+            total = event.wall_s
             if total >= _SHORTEST_BATCH_S:
                 seconds += total
                 if event.checkpoint_s:

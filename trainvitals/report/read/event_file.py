@@ -8,12 +8,18 @@ from functools import reduce
 from operator import or_
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
 from trainvitals.pipeline.encoding import NON_FINITE
-from trainvitals.pipeline.events import BUILT_IN_EVENTS, BUILT_IN_KINDS, Event, kind_of
+from trainvitals.pipeline.events import (
+    BUILT_IN_EVENTS,
+    BUILT_IN_KINDS,
+    Event,
+    is_plugin_kind,
+    kind_of,
+)
 from trainvitals.report.units import one_line, plural
 
 _CHUNK_BYTES = 1 << 18  # its events stay in the CPU's cache
@@ -27,6 +33,8 @@ def _plausible(annotation: Any) -> Any:
     if annotation in (int, float):
         return Annotated[annotation, _PLAUSIBLE]
     options = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        return _plausible(options[0])
     return _plausible(options[0]) | None if options[1:] == (NoneType,) else annotation
 
 
@@ -47,6 +55,8 @@ _decoder = msgspec.json.Decoder(_ANY_EVENT)
 
 
 class EventFile:
+    """One events.jsonl, and how far it has been read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0
@@ -129,6 +139,8 @@ class EventFile:
         try:
             fields = msgspec.json.decode(line, type=dict[str, Any])
             kind = fields.get("kind")
+            if isinstance(kind, str) and is_plugin_kind(kind):
+                return []  # it is the plugin's to read
             if isinstance(kind, str) and kind not in BUILT_IN_KINDS:
                 listed = kind in self._unknown or len(self._unknown) < _MOST_KINDS
                 self._unknown[kind if listed else "..."] += 1

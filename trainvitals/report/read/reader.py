@@ -18,12 +18,10 @@ from trainvitals.pipeline.rundir.layout import (
 from trainvitals.pipeline.rundir.ownership import is_live
 from trainvitals.report.aggregate.history import Folder, History
 from trainvitals.report.read.event_file import EventFile
-from trainvitals.report.read.locate import find_run, rank_of, writer_folders
-from trainvitals.report.results import Report
-from trainvitals.report.rules.analysis import analyse
+from trainvitals.report.read.locate import rank_of, writer_folders
 from trainvitals.report.units import one_line
 
-Progress = Callable[[int, int], None]  # bytes read, and bytes in all
+OnProgress = Callable[[int, int], None]  # bytes read, and bytes in all
 
 _BUCKETS = 32_768  # of one series, shared among all ranks and attempts
 _FINEST, _COARSEST = 512, 32
@@ -32,12 +30,14 @@ _LARGEST_RECORD_BYTES = 1 << 26
 
 
 class RunReader:
+    """The reader of all of a run's files."""
+
     def __init__(self, root: Path, *, chart_metrics: bool = False) -> None:
         self.root = root
         self._chart_metrics = chart_metrics
         self._open: dict[Path, tuple[EventFile, Folder]] = {}
 
-    def read(self, progress: Progress | None = None) -> History:
+    def read(self, progress: OnProgress | None = None) -> History:
         """Takes in whatever was written since the last call."""
         paths = writer_folders(self.root)
         problems = defaultdict(list)
@@ -64,11 +64,11 @@ class RunReader:
 
     def _folder(self, path: Path, record: RunRecord | None, paths: list[Path]) -> Folder:
         rank = 0 if path == self.root else rank_of(path)
-        stays = len(paths) * max(len(record.attempts) if record else 0, 1)
+        processes = len(paths) * max(len(record.attempts) if record else 0, 1)
         return Folder(
             rank=rank or 0,
             launcher=rank is None,
-            resolution=min(max(_BUCKETS // stays, _COARSEST), _FINEST),
+            resolution=min(max(_BUCKETS // processes, _COARSEST), _FINEST),
             chart_metrics=self._chart_metrics and rank == 0,
         )
 
@@ -103,18 +103,13 @@ def _read_record(path: Path) -> tuple[RunRecord | None, str | None]:
 
 
 def require_events(history: History) -> History:
-    if not history.stays and not any(folder.live for folder in history.folders):
+    if not history.processes and not any(folder.live for folder in history.folders):
         reasons = "; ".join(history.problems) or f"{EVENTS_FILE} is empty"
         raise ConfigError(f"{history.root} holds no readable events: {reasons}")
     return history
 
 
 def read_history(
-    root: Path, progress: Progress | None = None, *, chart_metrics: bool = False
+    root: Path, progress: OnProgress | None = None, *, chart_metrics: bool = False
 ) -> History:
     return require_events(RunReader(root, chart_metrics=chart_metrics).read(progress))
-
-
-def read_report(folder: Path, progress: Progress | None = None) -> Report:
-    """The report on the run in or below `folder`."""
-    return analyse(read_history(find_run(folder), progress))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,39 +12,46 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trainvitals.pipeline.figures import figures_of
 from trainvitals.report.aggregate.readings import average, highest
 from trainvitals.report.render.sentences import VERDICT_NAMES
-from trainvitals.report.results import Report
+from trainvitals.report.results import Report, TimeSpent
 from trainvitals.report.units import (
     ABSENT,
     duration,
-    energy,
     number,
     one_line,
-    percent,
     quantity,
     size,
+    spelled,
 )
 
 _NOISE_FRAC = 0.05  # of a figure; for a figure that is a share, five points
 _SHOWN_METRICS = 6
+_ALWAYS_SHOWN = ("samples_per_s", "data_wait_frac", "wall_s")
 
 Value = bool | int | float | str | None
 
 
 class Difference(msgspec.Struct, kw_only=True):
+    """A figure on which runs differ."""
+
     name: str
     values: list[Value]  # one for each run
 
 
 class Comparison(msgspec.Struct, kw_only=True):
+    """The result of `compare`."""
+
     speedups: list[float | None]  # each run's throughput over the first's
     differences: list[Difference]
     runs: list[Report]
 
 
 @dataclass(frozen=True)
-class _Figure:
+class _Row:
+    """One row of a comparison."""
+
     name: str
     label: str
     of: Callable[[Report], Value]
@@ -59,38 +67,32 @@ def _joined(names: set[str]) -> str:
     return ", ".join(sorted(names))
 
 
+def _declared(struct: type, part_of: Callable[[Report], object]) -> Iterator[_Row]:
+    for name, figure in figures_of(struct).items():
+
+        def value(report: Report, name: str = name) -> Any:
+            return getattr(part_of(report), name)
+
+        label = f"time in {figure.label}" if figure.adds == "part" else figure.label
+        yield _Row(name, label, value, partial(spelled, unit=figure.unit), name in _ALWAYS_SHOWN)
+
+
 _FIGURES = (
-    _Figure("status", "status", lambda r: r.status, str),
-    _Figure("verdict", "verdict", lambda r: r.verdict, VERDICT_NAMES.__getitem__, always=True),
-    _Figure("samples_per_s", "samples/s", lambda r: r.samples_per_s, always=True),
-    _Figure(
+    _Row("status", "status", lambda r: r.status, str),
+    _Row("verdict", "verdict", lambda r: r.verdict, VERDICT_NAMES.__getitem__, always=True),
+    *_declared(Report, lambda report: report),
+    *_declared(TimeSpent, lambda report: report.time),
+    _Row(
         "step_s", "mean step", lambda r: r.step_time.mean_s if r.step_time else None, duration, True
     ),
-    _Figure(
-        "step_p99_s", "p99 step", lambda r: r.step_time.p99_s if r.step_time else None, duration
-    ),
-    _Figure("data_wait_frac", "data wait", lambda r: r.data_wait_frac, percent, always=True),
-    _Figure("gpu_idle_frac", "GPU idle", lambda r: r.gpu_idle_frac, percent),
-    _Figure("num_workers", "loader workers", lambda r: r.num_workers, str),
-    _Figure("batch_size", "batch size", lambda r: r.batch_size, str),
-    _Figure("max_batch_size", "largest batch", lambda r: r.max_batch_size, str),
-    _Figure("ranks", "ranks", lambda r: r.ranks, str),
-    _Figure("last_step", "last step", lambda r: r.last_step, str),
-    _Figure("wall_s", "time", lambda r: r.time.wall_s, duration, always=True),
-    _Figure("startup_s", "start-up", lambda r: r.time.startup_s, duration),
-    _Figure("validation_s", "validation", lambda r: r.time.validation_s, duration),
-    _Figure("checkpoint_s", "checkpoints", lambda r: r.time.checkpoint_s, duration),
-    _Figure(
-        "parameters", "parameters", lambda r: r.model.parameters if r.model else None, quantity
-    ),
-    _Figure("gpu", "GPU", lambda r: _joined({g.name or "?" for g in r.gpus}) or None, _exact),
-    _Figure("gpu_util_pct", "GPU utilisation, %", lambda r: average(g.util_pct for g in r.gpus)),
-    _Figure("gpu_memory_bytes", "peak GPU memory", lambda r: _peak_bytes(r.gpus), size),
-    _Figure("gpu_hours", "GPU-hours", lambda r: r.gpu_hours),
-    _Figure("energy_j", "GPU energy", lambda r: r.energy_j, energy),
-    _Figure("cpus_used", "CPUs used", lambda r: highest(host.cpus_used for host in r.hosts)),
-    _Figure("host_memory_bytes", "peak host memory", lambda r: _peak_bytes(r.hosts), size),
-    _Figure(
+    _Row("step_p99_s", "p99 step", lambda r: r.step_time.p99_s if r.step_time else None, duration),
+    _Row("parameters", "parameters", lambda r: r.model.parameters if r.model else None, quantity),
+    _Row("gpu", "GPU", lambda r: _joined({g.name or "?" for g in r.gpus}) or None, _exact),
+    _Row("gpu_util_pct", "GPU utilisation, %", lambda r: average(g.util_pct for g in r.gpus)),
+    _Row("gpu_memory_bytes", "peak GPU memory", lambda r: _peak_bytes(r.gpus), size),
+    _Row("cpus_used", "CPUs used", lambda r: highest(host.cpus_used for host in r.hosts)),
+    _Row("host_memory_bytes", "peak host memory", lambda r: _peak_bytes(r.hosts), size),
+    _Row(
         "findings",
         "findings",
         lambda r: _joined({finding.code for finding in r.findings}) or "none",
@@ -103,13 +105,13 @@ def _peak_bytes(uses: Sequence[Any]) -> int | None:
     return highest(use.peak_memory_bytes for use in uses)
 
 
-def _metric_figures(reports: Sequence[Report]) -> Iterator[_Figure]:
+def _metric_figures(reports: Sequence[Report]) -> Iterator[_Row]:
     for name in dict.fromkeys(name for report in reports for name in report.metrics):
 
         def last(report: Report, name: str = name) -> Value:
             return report.metrics.get(name)
 
-        yield _Figure(f"metrics.{name}", f"last {one_line(name, 30)}", last, _exact)
+        yield _Row(f"metrics.{name}", f"last {one_line(name, 30)}", last, _exact)
 
 
 def _differ(name: str, values: Sequence[Value]) -> bool:

@@ -12,8 +12,15 @@ from trainvitals.report.aggregate.hardware import Hardware
 from trainvitals.report.aggregate.history import History, ProcessAttempt
 from trainvitals.report.aggregate.readings import average, summed
 from trainvitals.report.aggregate.step_ledger import pooled
-from trainvitals.report.render.sentences import noteworthy_ranks, own_s
-from trainvitals.report.render.text import add_troubles, bar, heading, sections, verdict_text
+from trainvitals.report.render.sentences import own_s
+from trainvitals.report.render.text import (
+    add_troubles,
+    bar,
+    heading,
+    rank_table,
+    sections,
+    verdict_text,
+)
 from trainvitals.report.results import RankSummary, Report
 from trainvitals.report.rules.analysis import analyse, summarise_rank
 from trainvitals.report.units import ABSENT, duration, number, one_line, percent, plural, size
@@ -29,15 +36,15 @@ _SLOW_FACTOR = 1.25
 
 def frame(history: History, options: ConsoleOptions) -> RenderableType:
     report = analyse(history)
-    stays = history.last if report.status == "running" else history.main
+    processes = history.last if report.status == "running" else history.main
     grid = sections()
     if report.post_mortem:
         grid.add_row("Ended", Text(one_line(report.post_mortem.message), "bold red"))
     grid.add_row("Verdict", verdict_text(report))
     add_troubles(grid, report)
     grid.add_row()
-    grid.add_row("Now" if report.status == "running" else "At the end", _now(stays, report))
-    if stays and (spark := _sparkline(stays[0], ascii_only=options.ascii_only)):
+    grid.add_row("Now" if report.status == "running" else "At the end", _now(processes, report))
+    if processes and (spark := _sparkline(processes[0], ascii_only=options.ascii_only)):
         grid.add_row("Speed", Text.assemble((spark, "cyan"), (" over this attempt", "dim")))
     if report.metrics:
         grid.add_row("Metrics", _metrics(report))
@@ -47,20 +54,22 @@ def frame(history: History, options: ConsoleOptions) -> RenderableType:
     if hardware.current_gpus:
         grid.add_row("GPUs", _gpus(hardware, ascii_only=options.ascii_only))
     if len(report.per_rank) > 1:
-        present = {stay.rank: summarise_rank(stay, stay.steps.lately()) for stay in stays}
+        present = {
+            process.rank: summarise_rank(process, process.steps.lately()) for process in processes
+        }
         ranks = [present.get(rank.rank, rank) for rank in report.per_rank]
         grid.add_row("Ranks", _ranks(ranks, report, options.max_width - _LABEL_CELLS))
     return Group(heading(report), "", grid)
 
 
-def _now(stays: Sequence[ProcessAttempt], report: Report) -> str:
-    last = stays[0].steps.last if stays else None
+def _now(processes: Sequence[ProcessAttempt], report: Report) -> str:
+    last = processes[0].steps.last if processes else None
     if last is None:
         return "no steps yet" if report.status == "running" else "no steps"
     parts = [f"{last.stage} step {last.step}"]
     if last.epoch is not None:
         parts.append(f"epoch {last.epoch}")
-    blocks = [stay.steps.lately() for stay in stays]
+    blocks = [process.steps.lately() for process in processes]
     lately = pooled(blocks)
     if rate := summed(block.samples_per_s for block in blocks):
         parts.append(f"{number(rate)} samples/s")
@@ -75,8 +84,8 @@ def _now(stays: Sequence[ProcessAttempt], report: Report) -> str:
     return ", ".join(parts)
 
 
-def _sparkline(stay: ProcessAttempt, *, ascii_only: bool) -> str:
-    blocks = list(stay.steps.blocks.values())
+def _sparkline(process: ProcessAttempt, *, ascii_only: bool) -> str:
+    blocks = list(process.steps.blocks.values())
     width = math.ceil(len(blocks) / _SPARK_CELLS) or 1
     cells = [pooled(blocks[at : at + width]) for at in range(0, len(blocks), width)]
     rates = [cell.batches / cell.total_s for cell in cells]
@@ -93,12 +102,14 @@ def _metrics(report: Report) -> str:
 
 
 def _hosts(hardware: Hardware) -> str:
-    measured = [(node, memory) for node in hardware.watched_nodes if (memory := node.memory())]
+    measured = [(node, memory) for node in hardware.polled_nodes if (memory := node.memory())]
     if not measured:
         return ""
     node, memory = max(measured, key=lambda pair: pair[1].full_frac)
     line = f"memory {size(memory.last_bytes)} of {size(memory.limit_bytes)}"
-    if (cpus := summed(stay.host_readings.cpus_used.last for stay in node.stays)) is not None:
+    if (
+        cpus := summed(process.host_readings.cpus_used.last for process in node.processes)
+    ) is not None:
         line = f"{cpus:.1f} of {number(node.cpus_allowed)} CPUs, {line}"
     if len(measured) > 1:
         line += f" on {one_line(node.host or '?', 40)}, the fullest of {len(measured)} nodes"
@@ -138,16 +149,7 @@ def _gpus(hardware: Hardware, *, ascii_only: bool) -> RenderableType:
 
 def _ranks(ranks: Sequence[RankSummary], report: Report, cells: int) -> RenderableType:
     many = len(ranks) > _SHOWN_ROWS
-    table = _table("rank", "host", "status", "step", "data wait", "compute", "backward")
-    for rank in noteworthy_ranks(ranks, report, _SHOWN_ROWS_OF_MANY if many else _SHOWN_ROWS):
-        table.add_row(
-            str(rank.rank),
-            one_line(rank.host or ABSENT, 16),
-            rank.status,
-            number(rank.last_step),
-            *map(duration, (rank.data_wait_s, rank.compute_s, rank.backward_s)),
-            style="yellow" if rank.rank == report.straggler_rank else None,
-        )
+    table = rank_table(ranks, report, _SHOWN_ROWS_OF_MANY if many else _SHOWN_ROWS)
     return Group(_rank_map(ranks, report, cells), table) if many else table
 
 

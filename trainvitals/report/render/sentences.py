@@ -3,18 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from trainvitals.report.aggregate.batch_forecast import BatchForecast
+from trainvitals.pipeline.figures import figures_of
 from trainvitals.report.aggregate.readings import average, highest
 from trainvitals.report.results import (
+    BatchForecast,
     MemoryTrend,
     ModelSize,
     PostMortem,
     RankSummary,
     Report,
     StepTime,
+    TimeSpent,
     Verdict,
 )
 from trainvitals.report.units import (
+    ABSENT,
     duration,
     energy,
     number,
@@ -23,6 +26,7 @@ from trainvitals.report.units import (
     plural,
     quantity,
     size,
+    spelled,
 )
 
 VERDICT_NAMES: dict[Verdict, str] = {
@@ -46,16 +50,20 @@ def status_line(report: Report) -> str:
 
 
 def time_parts(report: Report) -> list[tuple[str, float]]:
-    time = report.time
-    parts = {
-        "start-up": time.startup_s,
-        "data wait": time.data_wait_s,
-        "compute": time.compute_s,
-        "validation": time.validation_s,
-        "checkpoints": time.checkpoint_s,
-        "other": time.other_s,
-    }
-    return [(name, seconds) for name, seconds in parts.items() if seconds is not None]
+    return [
+        (figure.label, seconds)
+        for name, figure in figures_of(TimeSpent).items()
+        if figure.adds == "part" and (seconds := getattr(report.time, name)) is not None
+    ]
+
+
+def rank_headings() -> list[str]:
+    return ["rank", "host", "status", *(f.label for f in figures_of(RankSummary).values())]
+
+
+def rank_cells(rank: RankSummary) -> list[str]:
+    figures = (spelled(getattr(rank, name), f.unit) for name, f in figures_of(RankSummary).items())
+    return [str(rank.rank), one_line(rank.host or ABSENT, 24), rank.status, *figures]
 
 
 def pace_line(samples_per_s: float | None, step_time: StepTime | None) -> str:

@@ -45,7 +45,7 @@ def print_json(value: Any) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[reader.Progress]:
+def progress() -> Iterator[reader.OnProgress]:
     """Shows on stderr how much of a large run has been read."""
     errors = Console(stderr=True)
     columns = ("Reading events", BarColumn(), DownloadColumn(), TimeRemainingColumn())

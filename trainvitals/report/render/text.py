@@ -1,6 +1,8 @@
 """A report on one screen of a terminal."""
 
-from rich.console import Console, Group, RenderableType
+from collections.abc import Sequence
+
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
@@ -9,12 +11,14 @@ from trainvitals.report.render.sentences import (
     facts,
     last_moments,
     noteworthy_ranks,
+    rank_cells,
+    rank_headings,
     status_line,
     time_parts,
 )
 from trainvitals.report.render.terminal import show
-from trainvitals.report.results import Finding, Report
-from trainvitals.report.units import duration, number, one_line, percent, plural
+from trainvitals.report.results import Finding, RankSummary, Report
+from trainvitals.report.units import duration, one_line, percent, plural
 
 _VERDICT_STYLES = {"compute_bound": "bold green", "inconclusive": "bold"}
 _SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "bold"}
@@ -76,7 +80,9 @@ def print_report(report: Report, console: Console) -> None:
     if report.batch_forecast:
         grid.add_row("", Text(" ".join(report.batch_forecast.assumptions), "dim"))
     if len(report.per_rank) > 1:
-        grid.add_row("Ranks", _rank_table(report))
+        grid.add_row("Ranks", rank_table(report.per_rank, report, _SHOWN_RANKS))
+    if (hidden := len(report.per_rank) - _SHOWN_RANKS) > 0:
+        grid.add_row("", Text(f"and {plural(hidden, 'more rank')}", "dim"))
     grid.add_row()
     grid.add_row("For a paper", report.paper_paragraph)
     margin = f"With a margin of {percent(report.request.margin_frac)}."
@@ -102,19 +108,11 @@ def _time_table(report: Report, *, ascii_only: bool) -> Table:
     return table
 
 
-def _rank_table(report: Report) -> RenderableType:
+def rank_table(ranks: Sequence[RankSummary], report: Report, most: int) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
-    for name in ("rank", "status", "step", "samples/s", "data wait", "compute", "backward"):
+    for name in rank_headings():
         table.add_column(name, justify="right", no_wrap=True)
-    for rank in noteworthy_ranks(report.per_rank, report, _SHOWN_RANKS):
-        table.add_row(
-            str(rank.rank),
-            rank.status,
-            number(rank.last_step),
-            number(rank.samples_per_s),
-            *map(duration, (rank.data_wait_s, rank.compute_s, rank.backward_s)),
-            style="yellow" if rank.rank == report.straggler_rank else None,
-        )
-    if (hidden := len(report.per_rank) - _SHOWN_RANKS) > 0:
-        return Group(table, Text(f"and {plural(hidden, 'more rank')}", "dim"))
+    for rank in noteworthy_ranks(ranks, report, most):
+        style = "yellow" if rank.rank == report.straggler_rank else None
+        table.add_row(*rank_cells(rank), style=style)
     return table

@@ -1,37 +1,33 @@
 """Puts the answers together."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
-from trainvitals.report.aggregate.hardware import Hardware
 from trainvitals.report.aggregate.history import (
     History,
     ProcessAttempt,
     tightest_forecast,
     world_size,
 )
-from trainvitals.report.aggregate.pace import Pace, time_spent
+from trainvitals.report.aggregate.pace import Pace
 from trainvitals.report.aggregate.readings import summed
 from trainvitals.report.aggregate.step_ledger import Block
+from trainvitals.report.aggregate.time_table import time_spent
+from trainvitals.report.read.locate import find_run
+from trainvitals.report.read.reader import OnProgress, read_history
 from trainvitals.report.results import ModelSize, RankSummary, Report
-from trainvitals.report.rules.ending import MOST_RANKS, Ending, last_step
-from trainvitals.report.rules.findings import dropped_by_sink, recorded_findings, resource_findings
+from trainvitals.report.rules.ending import MOST_RANKS, last_step
+from trainvitals.report.rules.findings.losses import dropped_by_sink
+from trainvitals.report.rules.registry import all_findings
 from trainvitals.report.rules.request import next_request, paper_paragraph
+from trainvitals.report.rules.summary import RunSummary
 from trainvitals.report.rules.verdict import judge
-
-_SEVERITIES = ("critical", "warning", "info")
 
 
 def analyse(history: History) -> Report:
-    pace = Pace(history)
-    hardware = Hardware(history)
-    ending = Ending(history)
-    judgement = judge(history, pace, hardware)
-    findings = [
-        *ending.findings(),
-        *judgement.findings,
-        *resource_findings(history, hardware),
-        *recorded_findings(history),
-    ]
+    run = RunSummary(history)
+    pace, hardware, ending = run.pace, run.hardware, run.ending
+    judgement = judge(run)
     post_mortem = ending.post_mortem()
     forecast = tightest_forecast(history.main)
     model = _model_size(history.main)
@@ -47,14 +43,15 @@ def analyse(history: History) -> Report:
         summary=judgement.summary,
         advice=judgement.advice,
         ranks=pace.world_size or None,
-        attempts=len(history.attempts) or max((len(f.stays) for f in history.folders), default=0),
+        attempts=len(history.attempts)
+        or max((len(f.processes) for f in history.folders), default=0),
         last_step=last_step(history),
         data_wait_frac=pace.all.data_wait_frac,
         gpu_idle_frac=pace.all.gpu_idle_frac,
         speedup_if_fed=None if judgement.gpus_kept_busy else pace.speedup_if_fed,
         num_workers=loader.workers if loader else None,
         advised_num_workers=advised_workers,
-        straggler_rank=straggler.stay.rank if straggler else None,
+        straggler_rank=straggler.process.rank if straggler else None,
         straggler_cause=straggler.cause if straggler and straggler.cause != "pauses" else None,
         batch_size=_batch_size(history.main),
         max_batch_size=forecast.max_batch_size if forecast else None,
@@ -62,7 +59,7 @@ def analyse(history: History) -> Report:
         gpu_hours=hardware.gpu_hours,
         energy_j=hardware.energy_j,
         dropped_events=dropped.total() if dropped else None,
-        findings=sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)),
+        findings=all_findings(run),
         post_mortem=post_mortem,
         time=time,
         step_time=pace.step_time(),
@@ -82,6 +79,11 @@ def analyse(history: History) -> Report:
     )
 
 
+def read_report(folder: Path, progress: OnProgress | None = None) -> Report:
+    """The report on the run in or below `folder`."""
+    return analyse(read_history(find_run(folder), progress))
+
+
 def _batch_size(ranks: Sequence[ProcessAttempt]) -> int | None:
     if not ranks:
         return None
@@ -91,7 +93,7 @@ def _batch_size(ranks: Sequence[ProcessAttempt]) -> int | None:
 
 
 def _model_size(ranks: Sequence[ProcessAttempt]) -> ModelSize | None:
-    shares = [stay.model for stay in ranks if stay.model]
+    shares = [process.model for process in ranks if process.model]
     if not shares:
         return None
     model = shares[0]
@@ -119,7 +121,7 @@ def _model_size(ranks: Sequence[ProcessAttempt]) -> ModelSize | None:
 
 
 def _rank_summaries(ranks: Sequence[ProcessAttempt], pace: Pace) -> list[RankSummary]:
-    present = {stay.rank: stay for stay in ranks}
+    present = {process.rank: process for process in ranks}
     return [
         summarise_rank(present[rank], pace.by_rank.get(rank, Block()))
         if rank in present
@@ -128,15 +130,15 @@ def _rank_summaries(ranks: Sequence[ProcessAttempt], pace: Pace) -> list[RankSum
     ]
 
 
-def summarise_rank(stay: ProcessAttempt, block: Block) -> RankSummary:
+def summarise_rank(process: ProcessAttempt, block: Block) -> RankSummary:
     return RankSummary(
-        rank=stay.rank,
-        host=stay.host,
-        status=stay.status,
-        last_step=stay.last_step,
+        rank=process.rank,
+        host=process.host,
+        status=process.status,
+        last_step=process.last_step,
         samples_per_s=block.samples_per_s,
         step_s=block.step_s,
-        data_wait_s=block.wait_s / block.batches if block.timed_waits else None,
+        data_wait_s=block.wait_s / block.batches if block.data_wait_frac is not None else None,
         compute_s=block.compute_s / block.batches if block.batches else None,
         backward_s=block.backward_s / block.batches if block.backward_s else None,
     )

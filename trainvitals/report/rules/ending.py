@@ -1,13 +1,13 @@
 """Whether a run still goes on, and if it died, of what."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from trainvitals.pipeline.events import RunEvent
 from trainvitals.report.aggregate.hardware import Memory, gpu_memory, launches_around, nodes_of
-from trainvitals.report.aggregate.history import History, ProcessAttempt, world_size
-from trainvitals.report.results import Cause, Certainty, Finding, PostMortem
-from trainvitals.report.units import duration, one_line, percent, rank_list, size
+from trainvitals.report.aggregate.history import History, ProcessAttempt
+from trainvitals.report.results import Cause, Certainty, PostMortem
+from trainvitals.report.units import duration, one_line, percent, size
 
 _PEER_ERROR = re.compile(
     r"DistBackendError|DistNetworkError|DistStoreError|NCCL (error|communicator)|gloo/transport"
@@ -41,15 +41,15 @@ class Ending:
 
     def __init__(self, history: History) -> None:
         self.ranks = history.last
-        newest = sorted(history.launches, key=lambda stay: stay.began)[-1:]
+        newest = sorted(history.launches, key=lambda process: process.began)[-1:]
         # A command may be run again, and fail before any rank has started.
-        if newest and all(newest[0].began > stay.latest for stay in self.ranks):
+        if newest and all(newest[0].began > process.latest for process in self.ranks):
             self.ranks = []
         self.launches = launches_around(history, self.ranks or newest)
         self._last_step = last_step(history)
-        statuses = {stay.status for stay in self.ranks + self.launches}
+        statuses = {process.status for process in self.ranks + self.launches}
         if "running" in statuses or any(
-            folder.live and not folder.stays for folder in history.folders
+            folder.live and not folder.processes for folder in history.folders
         ):
             self.status = "running"
         elif culprit := self._culprit():
@@ -59,13 +59,15 @@ class Ending:
 
     def _stopped(self) -> list[ProcessAttempt]:
         """Ranks that did not end cleanly, those most likely to have set it off first."""
-        stopped = [stay for stay in self.ranks if stay.status in ("failed", "killed")]
-        return sorted(stopped, key=lambda stay: (_blame(stay), _progress(stay), stay.rank))
+        stopped = [process for process in self.ranks if process.status in ("failed", "killed")]
+        return sorted(
+            stopped, key=lambda process: (_blame(process), _progress(process), process.rank)
+        )
 
     def _culprit(self) -> ProcessAttempt | None:
         stopped = self._stopped()
-        launches = [stay for stay in self.launches if stay.status != "completed"]
-        launch = next((stay for stay in launches if stay.end), None)
+        launches = [process for process in self.launches if process.status != "completed"]
+        launch = next((process for process in launches if process.end), None)
         if stopped and (stopped[0].end or launch is None or launch.status == "failed"):
             return stopped[0]
         return next(iter(stopped + launches), None) if launch is None or stopped else launch
@@ -76,46 +78,20 @@ class Ending:
         if len(self.ranks) < 2 or not stopped:
             return None
         first = stopped[0]
-        alike = [stay for stay in stopped if _blame(stay) == _blame(first)]
+        alike = [process for process in stopped if _blame(process) == _blame(first)]
         if len(alike) < len(self.ranks):
             return first
         behind = max(map(_progress, alike))[0] - _progress(first)[0]
         step_s = first.steps.lately().step_s or 0.0
         return first if behind > 0 and (first.end or (behind - 1) * step_s > _UNFLUSHED_S) else None
 
-    def findings(self) -> Iterator[Finding]:
-        present = {stay.rank for stay in self.ranks}
-        expected = min(world_size(self.ranks), MOST_RANKS)
-        missing = [rank for rank in range(expected) if rank not in present]
-        # Until there are steps, a rank may just be late.
-        if missing and (self.status != "running" or any(s.steps.recent for s in self.ranks)):
-            yield Finding(
-                code="missing_rank",
-                message=f"Nothing was recorded by {rank_list(missing)} of {expected}, so the "
-                f"totals leave {'it' if len(missing) == 1 else 'them'} out.",
-                action="Check that every rank started, and that all nodes share the run directory.",
-                evidence={"rank": missing[0], "ranks": len(missing)},
-            )
-        if first := self.first_stopped():
-            others = sum(stay.status == "running" for stay in self.ranks)
-            at = "" if first.last_step is None else f"; its last recorded step is {first.last_step}"
-            on = f" on {one_line(first.host, 60)}" if first.host else ""
-            yield Finding(
-                code="dead_rank",
-                severity="critical",
-                message=f"Rank {first.rank}{on} stopped first{at}."
-                + (f" Ranks still running: {others}." if others else ""),
-                action="Stop the job: the others will wait for it in vain."
-                if others
-                else "Start with that rank's output and node.",
-                evidence={"rank": first.rank, "status": first.status},
-            )
-
     def post_mortem(self) -> PostMortem | None:
         culprit = self._culprit()
         if self.status in ("running", "completed") or culprit is None:
             return None
-        beside = [stay for stay in self.launches if stay.host == culprit.host] or self.launches
+        beside = [
+            process for process in self.launches if process.host == culprit.host
+        ] or self.launches
         memory = _host_memory(culprit, self.ranks) or (
             _host_memory(beside[0], beside) if beside else None
         )
@@ -123,9 +99,9 @@ class Ending:
         first = self.first_stopped()
         gpus = [
             pool
-            for stay in (culprit, *beside)
-            for readings in stay.gpus.values()
-            if (pool := gpu_memory(stay, readings))
+            for process in (culprit, *beside)
+            for readings in process.gpus.values()
+            if (pool := gpu_memory(process, readings))
         ]
         fullest = max(gpus, key=lambda pool: pool.full_frac, default=None)
         growing = {"cuda_out_of_memory": fullest, "host_out_of_memory": memory}.get(cause)
@@ -145,7 +121,7 @@ class Ending:
 
 def last_step(history: History) -> int | None:
     for ranks in (history.main, *reversed(history.attempts)):
-        if steps := [stay.last_step for stay in ranks if stay.last_step is not None]:
+        if steps := [process.last_step for process in ranks if process.last_step is not None]:
             return max(steps)
     return None
 
@@ -154,47 +130,47 @@ def _error(end: RunEvent | None) -> str:
     return ": ".join(filter(None, (end.error_type, end.error))) if end else ""
 
 
-def _blame(stay: ProcessAttempt) -> int:
+def _blame(process: ProcessAttempt) -> int:
     """When one rank dies, the rest are stopped by their launcher or fail in a collective."""
-    if stay.end is None:
+    if process.end is None:
         return 1
-    if stay.status == "killed":
+    if process.status == "killed":
         return 2
-    return 3 if _PEER_ERROR.search(_error(stay.end)) else 0
+    return 3 if _PEER_ERROR.search(_error(process.end)) else 0
 
 
-def _progress(stay: ProcessAttempt) -> tuple[int, int]:
+def _progress(process: ProcessAttempt) -> tuple[int, int]:
     """By step, since the nodes' clocks differ."""
-    last = stay.steps.last
+    last = process.steps.last
     return (last.step, last.batch or 0) if last else (-1, 0)
 
 
-def _host_memory(stay: ProcessAttempt, stays: Sequence[ProcessAttempt]) -> Memory | None:
-    return next((node.memory() for node in nodes_of(stays) if stay in node.stays), None)
+def _host_memory(process: ProcessAttempt, processes: Sequence[ProcessAttempt]) -> Memory | None:
+    return next((node.memory() for node in nodes_of(processes) if process in node.processes), None)
 
 
 def _diagnose(
-    stay: ProcessAttempt, launches: Sequence[ProcessAttempt], memory: Memory | None
+    process: ProcessAttempt, launches: Sequence[ProcessAttempt], memory: Memory | None
 ) -> Diagnosis:
-    witnesses = [stay, *launches]
+    witnesses = [process, *launches]
     ends = [witness.end for witness in witnesses if witness.end]
     kernel_killed = any(end.oom_killed for end in ends)
     kills = kernel_killed or any(witness.host_readings.oom_kills for witness in witnesses)
     full_frac = memory.full_frac if memory else 0.0
-    if error := _error(stay.end):
+    if error := _error(process.end):
         return _diagnose_error(error, short_of_memory=kills or full_frac >= _POSSIBLY_FULL_FRAC)
     signal = next((end.signal for end in ends if end.signal), None)
     exit_code = next((end.exit_code for end in ends if end.exit_code), None)
     if kernel_killed:
         return "host_out_of_memory", "certain", "The kernel killed it for lack of host memory."
-    if stay.end and stay.status == "failed" and not signal:
+    if process.end and process.status == "failed" and not signal:
         status = "an error" if exit_code is None else f"status {exit_code}"
         return "exception", "possible", f"It exited with {status}; no exception was recorded."
     how = f"It was stopped by {one_line(signal, 20)}" if signal else "It stopped abruptly"
     if signal in (None, "SIGKILL") and memory and full_frac >= _LIKELY_FULL_FRAC:
         return "host_out_of_memory", "likely", _nearly_full(how, memory, "probably")
     deadline = next((w.start.deadline for w in witnesses if w.start and w.start.deadline), None)
-    early_s = deadline - stay.latest if deadline else None
+    early_s = deadline - process.latest if deadline else None
     timed_out = early_s is not None and -_AFTER_DEADLINE_S <= early_s <= _BEFORE_DEADLINE_S
     if timed_out and signal in (None, "SIGTERM", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGXCPU"):
         gap = duration(abs(early_s or 0.0))
@@ -203,7 +179,7 @@ def _diagnose(
         return "host_out_of_memory", "possible", _nearly_full(how, memory, "possibly")
     if signal:
         return "signal", "certain", f"{how}{' (Ctrl-C)' * (signal == 'SIGINT')}."
-    if stay.end:
+    if process.end:
         return "signal", "likely", "It was told to stop, by a signal that was not recorded."
     status = "" if exit_code is None else f" The command exited with status {exit_code}."
     return "unknown", None, f"{how}, as after a kill, a crash or the loss of its node.{status}"

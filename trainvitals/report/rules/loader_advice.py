@@ -15,6 +15,8 @@ _MOST_WORKERS = 64
 
 @dataclass(frozen=True)
 class LoaderAdvice:
+    """What to change about a loader."""
+
     text: str
     num_workers: int | None = None
 
@@ -34,7 +36,7 @@ def advise(block: Block, loader: LoaderEvent | None, node: Node | None) -> Loade
     if node is None or allowed is None or used is None:
         return LoaderAdvice(f"{facts}: try `num_workers={needed}`, CPUs allowing.", needed)
     allowed /= node.local_ranks
-    used /= len(node.stays)
+    used /= len(node.processes)
     each = " a rank" if node.local_ranks > 1 else ""
     facts += f", {plural(allowed, 'CPU')} allowed{each} and {number(round(used, 1))} used"
     # With no workers, torch's own threads can fill every CPU, and a first worker still helps.

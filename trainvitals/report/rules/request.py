@@ -5,10 +5,10 @@ from collections import Counter
 
 from trainvitals.report.aggregate.hardware import Hardware
 from trainvitals.report.aggregate.history import History, world_size
-from trainvitals.report.aggregate.pace import job_s
 from trainvitals.report.aggregate.readings import highest
+from trainvitals.report.aggregate.time_table import job_s
 from trainvitals.report.results import ModelSize, PostMortem, Request
-from trainvitals.report.rules.findings import idle_gpus
+from trainvitals.report.rules.findings.gpus import idle_gpus
 from trainvitals.report.units import duration, energy, number, one_line, plural, quantity, size
 
 MARGIN_FRAC = 0.2
@@ -28,7 +28,7 @@ def next_request(
     advised_workers: int | None,
 ) -> Request:
     cause = post_mortem.cause if post_mortem else None
-    nodes = hardware.watched_nodes
+    nodes = hardware.polled_nodes
     options: dict[str, object] = {}
     notes = []
     local_ranks = max((node.local_ranks for node in hardware.nodes or nodes), default=1)
@@ -78,8 +78,8 @@ def next_request(
 def paper_paragraph(
     history: History, hardware: Hardware, model: ModelSize | None, wall_s: float
 ) -> str:
-    stays = history.main or history.launches
-    record = stays[0].folder.record if stays else None
+    processes = history.main or history.launches
+    record = processes[0].folder.record if processes else None
     subject = "The model was trained" if history.judged else "The job ran"
     if history.judged and model and model.parameters:
         weights = f" ({size(model.parameter_bytes)} of weights)" if model.parameter_bytes else ""
@@ -95,8 +95,8 @@ def paper_paragraph(
     text = f"{subject} for {duration(wall_s)}"
     if machines:
         text += f" on {' and '.join(machines)}"
-    if len(hardware.watched_nodes) > 1:
-        text += f" across {plural(len(hardware.watched_nodes), 'node')}"
+    if len(hardware.polled_nodes) > 1:
+        text += f" across {plural(len(hardware.polled_nodes), 'node')}"
     software = record.software if record else {}
     versions = [
         f"{name} {one_line(software[key], 40)}"

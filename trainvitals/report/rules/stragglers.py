@@ -20,12 +20,14 @@ _SMALLEST_PHASE_FRAC = 0.15
 _SMALLEST_EXCESS_S = 0.0005
 _SMALLEST_PAUSE_FRAC = 0.1
 
-Phase = Callable[[Block], float]
+PhaseTime = Callable[[Block], float]
 
 
 @dataclass(frozen=True)
 class Laggard:
-    stay: ProcessAttempt
+    """A rank that the others wait for."""
+
+    process: ProcessAttempt
     cause: Literal["loader", "compute", "pauses"]
     own_s: float  # a batch, in that phase
     peers_s: float
@@ -59,23 +61,23 @@ def _outside_model(block: Block) -> float:
 
 def find_laggard(ranks: Sequence[ProcessAttempt]) -> Laggard | None:
     """The loader comes first, since the others may absorb its delay in their forward pass."""
-    stays = [stay for stay in ranks if stay.steps.blocks]
-    rows = _aligned(stays) if len(stays) > 1 else []
+    processes = [process for process in ranks if process.steps.blocks]
+    rows = _aligned(processes) if len(processes) > 1 else []
     if not rows or len(rows[0]) < _FEWEST_BLOCKS:
         return None
     step_s = median(fmean(b.total_s / b.batches for b in row) for row in rows)
     least_s = max(step_s * _SMALLEST_STEP_FRAC, _SMALLEST_EXCESS_S)
     # With more ranks, more of them stand out by chance.
-    sigmas = 2.5 + math.sqrt(2 * math.log(len(stays)))
+    sigmas = 2.5 + math.sqrt(2 * math.log(len(processes)))
 
     def worst(
-        cause: Literal["loader", "compute", "pauses"], phase: Phase, slow: list[int]
+        cause: Literal["loader", "compute", "pauses"], phase: PhaseTime, slow: list[int]
     ) -> Laggard:
         own = [fmean(map(phase, row)) for row in rows]
         first = max(slow, key=own.__getitem__)
         peers_s = median(own[:first] + own[first + 1 :])
-        others = [stays[index].rank for index in slow if index != first]
-        return Laggard(stays[first], cause, own[first], peers_s, step_s, others)
+        others = [processes[index].rank for index in slow if index != first]
+        return Laggard(processes[first], cause, own[first], peers_s, step_s, others)
 
     if slow := _outliers(rows, _loading, least_s, sigmas):
         return worst("loader", _loading, slow)
@@ -99,17 +101,17 @@ def find_laggard(ranks: Sequence[ProcessAttempt]) -> Laggard | None:
     return None
 
 
-def _aligned(stays: Sequence[ProcessAttempt]) -> list[list[Block]]:
+def _aligned(processes: Sequence[ProcessAttempt]) -> list[list[Block]]:
     """For each rank, its blocks of the steps that all ranks have."""
-    shift = max(stay.steps.shift for stay in stays)
-    while len(stays[0].steps.coarsened(shift)) > _MOST_BLOCKS:
+    shift = max(process.steps.shift for process in processes)
+    while len(processes[0].steps.coarsened(shift)) > _MOST_BLOCKS:
         shift += 1
-    blocks = [stay.steps.coarsened(shift) for stay in stays]
+    blocks = [process.steps.coarsened(shift) for process in processes]
     common = sorted(set(blocks[0]).intersection(*blocks[1:]))
     return [[own[key] for key in common] for own in blocks]
 
 
-def _excesses(rows: Sequence[Sequence[Block]], phase: Phase) -> list[list[float]]:
+def _excesses(rows: Sequence[Sequence[Block]], phase: PhaseTime) -> list[list[float]]:
     """For each rank and block, how much longer the phase took than on the other ranks."""
     times = [[phase(block) for block in row] for row in rows]
     usual = [median(column) for column in zip(*times, strict=True)]
@@ -121,7 +123,7 @@ def _excesses(rows: Sequence[Sequence[Block]], phase: Phase) -> list[list[float]
 
 
 def _outliers(
-    rows: Sequence[Sequence[Block]], phase: Phase, least_s: float, sigmas: float
+    rows: Sequence[Sequence[Block]], phase: PhaseTime, least_s: float, sigmas: float
 ) -> list[int]:
     """The ranks whose excess is large enough to matter, and too regular to be chance."""
     found = []

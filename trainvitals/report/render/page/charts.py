@@ -1,11 +1,13 @@
 """A run's history as a few hundred points a chart, with every spike kept."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import msgspec
 
+from trainvitals.pipeline.events import Event, GpuEvent, HostEvent
+from trainvitals.pipeline.figures import Unit, figures_of
 from trainvitals.report.aggregate.hardware import Hardware
 from trainvitals.report.aggregate.history import History, ProcessAttempt
 from trainvitals.report.aggregate.series import Bucket, Series
@@ -16,11 +18,12 @@ _MOST_POINTS = 512
 _MOST_GPU_LINES = 4
 MOST_METRIC_CHARTS = 24
 
-Unit = Literal["s", "bytes", "%", "W", ""]
 Strand = list[Bucket]  # one process's buckets, placed on the chart's x-axis
 
 
 class Line(msgspec.Struct):
+    """One line of a chart."""
+
     label: str
     values: list[float | None]
     low: list[float | None] | None = None
@@ -28,6 +31,8 @@ class Line(msgspec.Struct):
 
 
 class Chart(msgspec.Struct):
+    """One chart's data."""
+
     title: str
     unit: Unit
     axis: Literal["time", "step", "rank"]
@@ -55,33 +60,35 @@ class _Clock:
         self._shifts: dict[ProcessAttempt, float] = {}
         elapsed = 0.0
         for ranks in history.attempts:
-            self._shifts |= {stay: elapsed - stay.began for stay in ranks}
-            elapsed += max(stay.wall_s for stay in ranks)
+            self._shifts |= {process: elapsed - process.began for process in ranks}
+            elapsed += max(process.wall_s for process in ranks)
         first_on_host: defaultdict[str | None, list[ProcessAttempt]] = defaultdict(list)
-        for stay in self._shifts:
-            first_on_host[stay.host].append(stay)
-        for launch in sorted(history.launches, key=lambda stay: stay.began):
+        for process in self._shifts:
+            first_on_host[process.host].append(process)
+        for launch in sorted(history.launches, key=lambda process: process.began):
             inside = (
-                self._shifts[stay]
-                for stay in first_on_host[launch.host]
-                if launch.began <= stay.began <= launch.latest
+                self._shifts[process]
+                for process in first_on_host[launch.host]
+                if launch.began <= process.began <= launch.latest
             )
             alongside = (
                 shift
-                for stay, shift in self._shifts.items()
-                if stay.began <= launch.began <= stay.latest
+                for process, shift in self._shifts.items()
+                if process.began <= launch.began <= process.latest
             )
             shift = next(inside, None) or next(alongside, elapsed - launch.began)
             self._shifts[launch] = shift
             elapsed = max(elapsed, launch.latest + shift)
-        self._lead_s = -min((stay.began + s for stay, s in self._shifts.items()), default=0.0)
+        self._lead_s = -min((process.began + s for process, s in self._shifts.items()), default=0.0)
 
-    def at(self, stay: ProcessAttempt, time: float) -> float:
-        return time + self._shifts[stay] + self._lead_s
+    def at(self, process: ProcessAttempt, time: float) -> float:
+        return time + self._shifts[process] + self._lead_s
 
-    def place(self, stay: ProcessAttempt, series: Series) -> Strand:
+    def place(self, process: ProcessAttempt, series: Series) -> Strand:
         return [
-            Bucket(self.at(stay, b.start), self.at(stay, b.end), b.count, b.total, b.low, b.high)
+            Bucket(
+                self.at(process, b.start), self.at(process, b.end), b.count, b.total, b.low, b.high
+            )
             for b in series.buckets
         ]
 
@@ -134,12 +141,12 @@ def _step_charts(history: History, clock: _Clock) -> Iterator[Chart | None]:
 
     def strands(figure: Callable[[ProcessAttempt, Block], float | None]) -> list[Strand]:
         by_rank: defaultdict[int, Strand] = defaultdict(list)
-        for stay in (stay for ranks in history.attempts for stay in ranks):
-            for block in stay.steps.blocks.values():
-                if (value := figure(stay, block)) is not None:
-                    at = clock.at(stay, block.end)
+        for process in (process for ranks in history.attempts for process in ranks):
+            for block in process.steps.blocks.values():
+                if (value := figure(process, block)) is not None:
+                    at = clock.at(process, block.end)
                     total = value * block.batches
-                    by_rank[stay.rank].append(Bucket(at, at, block.batches, total, value, value))
+                    by_rank[process.rank].append(Bucket(at, at, block.batches, total, value, value))
         return list(by_rank.values())
 
     def wait_s(_: ProcessAttempt, block: Block) -> float | None:
@@ -152,8 +159,8 @@ def _step_charts(history: History, clock: _Clock) -> Iterator[Chart | None]:
         idle = block.gpu_idle_frac
         return None if idle is None else idle * block.total_s / block.batches
 
-    def rate(stay: ProcessAttempt, block: Block) -> float | None:
-        return block.samples_per_s and block.samples_per_s * ranks_at[stay.attempt]
+    def rate(process: ProcessAttempt, block: Block) -> float | None:
+        return block.samples_per_s and block.samples_per_s * ranks_at[process.attempt]
 
     parts = {
         "compute": strands(lambda _, block: block.compute_s / block.batches),
@@ -189,35 +196,34 @@ def _rank_chart(report: Report) -> Chart | None:
     return Chart("A step on each rank", "s", "rank", x, lines) if lines else None
 
 
+def _charted(event_type: type[Event]) -> list[tuple[str, Unit, str]]:
+    return [(f.heading, f.unit, name) for name, f in figures_of(event_type).items() if f.charted]
+
+
 def _gpu_charts(hardware: Hardware, clock: _Clock) -> Iterator[Chart | None]:
     gpus = hardware.gpus
     apart = len(gpus) <= _MOST_GPU_LINES and len({gpu.index for gpu in gpus}) == len(gpus)
-    figures: Iterable[tuple[str, Unit, str]] = (
-        ("GPU utilisation", "%", "util_pct"),
-        ("GPU memory", "bytes", "memory_bytes"),
-        ("GPU power", "W", "power_w"),
-    )
-    for title, unit, name in figures:
+    for title, unit, name in _charted(GpuEvent):
         lines: defaultdict[str, list[Strand]] = defaultdict(list)
         for gpu in gpus:
-            strand = [b for stay, r in gpu.watches for b in clock.place(stay, getattr(r, name))]
+            strand = [
+                b for process, r in gpu.observations for b in clock.place(process, r.charted[name])
+            ]
             lines[f"GPU {gpu.index}" if apart else f"mean of {len(gpus)} GPUs"].append(strand)
         yield _chart(title, unit, lines)
 
 
 def _host_charts(history: History, hardware: Hardware, clock: _Clock) -> Iterator[Chart | None]:
-    watchers = [stay for ranks in history.attempts for stay in ranks]
+    polled = [process for ranks in history.attempts for process in ranks]
     several = len(history.main) > 1
-    if not any(stay.host_readings.memory_bytes.buckets for stay in watchers):
-        watchers, several = history.launches, len(hardware.launcher_nodes) > 1
-    figures: Iterable[tuple[str, Unit, str]] = (
-        ("Host memory", "bytes", "memory_bytes"),
-        ("CPUs used", "", "cpus_used"),
-    )
-    for title, unit, name in figures:
+    if not any(process.host_readings.memory_bytes.buckets for process in polled):
+        polled, several = history.launches, len(hardware.launcher_nodes) > 1
+    for title, unit, name in _charted(HostEvent):
         by_folder: defaultdict[int, Strand] = defaultdict(list)
-        for stay in watchers:
-            by_folder[id(stay.folder)] += clock.place(stay, getattr(stay.host_readings, name))
+        for process in polled:
+            by_folder[id(process.folder)] += clock.place(
+                process, process.host_readings.charted[name]
+            )
         yield _chart(
             title, unit, {"mean a process" if several else "job": list(by_folder.values())}
         )

@@ -19,6 +19,8 @@ from trainvitals.report.render.sentences import (
     facts,
     last_moments,
     noteworthy_ranks,
+    rank_cells,
+    rank_headings,
     status_line,
     time_parts,
 )
@@ -160,12 +162,8 @@ def _row(tag: str, cells: Iterable[str]) -> str:
 def _ranks(report: Report) -> str:
     if len(report.per_rank) < 2:
         return ""
-    names = ("rank", "host", "status", "step", "samples/s", "data wait", "compute", "backward")
-    table = _row("th", names)
-    for rank in noteworthy_ranks(report.per_rank, report, _SHOWN_RANKS):
-        counts = map(number, (rank.last_step, rank.samples_per_s))
-        times = map(duration, (rank.data_wait_s, rank.compute_s, rank.backward_s))
-        table += _row("td", (str(rank.rank), rank.host or ABSENT, rank.status, *counts, *times))
+    shown = noteworthy_ranks(report.per_rank, report, _SHOWN_RANKS)
+    table = _row("th", rank_headings()) + "".join(_row("td", rank_cells(rank)) for rank in shown)
     title = plural(len(report.per_rank), "rank")
     if len(report.per_rank) > _SHOWN_RANKS:
         title += ": the stopped and the slowest"

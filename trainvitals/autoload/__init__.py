@@ -11,7 +11,7 @@ def callbacks() -> list[Any]:
     from trainvitals.pipeline.faults import describe, say
 
     try:
-        from trainvitals.integrations.lightning.monitor import InjectedMonitor
+        from trainvitals.autoload.lightning import InjectedMonitor
 
         return [InjectedMonitor()]
     except Exception as error:

@@ -1,0 +1,32 @@
+"""A data loader's settings, read without calling it: even `len` can draw random numbers."""
+
+from typing import Any
+
+from trainvitals.pipeline.events import LoaderEvent, Stage
+
+
+def loader_settings(
+    loader: Any, stage: Stage, index: int | None, batches: int | None
+) -> LoaderEvent | None:
+    """None unless it is like a DataLoader. The event has no time, so that two can be compared."""
+    loader = getattr(loader, "_dataloader", loader)  # Fabric's wrapper
+    workers = _setting(loader, "num_workers", int)
+    if workers is None:
+        return None
+    sampler = getattr(loader, "batch_sampler", None)
+    return LoaderEvent(
+        time=0.0,
+        stage=stage,
+        dataloader=index,
+        batch_size=_setting(loader, "batch_size", int) or _setting(sampler, "batch_size", int),
+        batches=batches,
+        workers=workers,
+        persistent_workers=_setting(loader, "persistent_workers", bool),
+        pin_memory=_setting(loader, "pin_memory", bool),
+        prefetch_factor=_setting(loader, "prefetch_factor", int),
+    )
+
+
+def _setting(loader: Any, name: str, expected: type) -> Any:
+    value = getattr(loader, name, None)
+    return value if type(value) is expected else None

@@ -1,0 +1,142 @@
+"""Findings about the GPUs themselves."""
+
+from collections.abc import Sequence
+
+from trainvitals.pipeline.events import Scalar
+from trainvitals.report.aggregate.hardware import Gpu, Hardware
+from trainvitals.report.aggregate.history import History
+from trainvitals.report.aggregate.readings import highest
+from trainvitals.report.rules.registry import Found, finding
+from trainvitals.report.rules.summary import RunSummary
+from trainvitals.report.units import duration, one_line, percent, plural, size
+
+_IDLE_POLLS_FRAC = 0.9
+IDLE_S = 30.0
+_WORKING_UTIL_PCT = 10
+_TROUBLED_POLLS_FRAC = 0.1
+_FEWEST_TROUBLED_POLLS = 3
+_SMALLEST_INTRUDER_BYTES = 100e6
+
+
+def gpu_name(gpus: Sequence[Gpu], hardware: Hardware) -> str:
+    """The first of these GPUs, and how many more there are."""
+    first = gpus[0]
+    name = f"GPU {first.index}"
+    if first.host and len({gpu.host for gpu in hardware.gpus}) > 1:
+        name += f" on {one_line(first.host, 60)}"
+    return name + (f" (and {len(gpus) - 1} more)" if len(gpus) > 1 else "")
+
+
+def _identity(gpus: Sequence[Gpu]) -> dict[str, Scalar | None]:
+    return {"gpu": gpus[0].index, "host": gpus[0].host, "gpus": len(gpus)}
+
+
+def idle_gpus(history: History, hardware: Hardware) -> list[Gpu]:
+    gpus = hardware.current_gpus
+    idle = [
+        gpu
+        for gpu in gpus
+        if gpu.span_s >= IDLE_S
+        and gpu.idle_frac >= _IDLE_POLLS_FRAC
+        and (hardware.training_util_pct(gpu) or 0.0) < _WORKING_UTIL_PCT  # else start-up was long
+    ]
+    # If steps were timed on a GPU that looks idle, it is starved rather than spare.
+    working = sum(process.steps.lately().gpu_idle_frac is not None for process in history.main)
+    idle.sort(
+        key=lambda gpu: (-gpu.idle_frac, highest(r.own_bytes.peak for r in gpu.readings) or 0)
+    )
+    return idle[: max(len(gpus) - working, 0)]
+
+
+@finding("Idle GPU", live="once_settled")
+def idle_gpu(run: RunSummary) -> Found | None:
+    if not (idle := idle_gpus(run.history, run.hardware)):
+        return None
+    return Found(
+        f"{gpu_name(idle, run.hardware)} did nothing in {percent(idle[0].idle_frac)} of its "
+        f"readings over {duration(idle[0].span_s)}.",
+        "Request fewer GPUs, or train on all of them."
+        if len(idle) < len(run.hardware.current_gpus)
+        else "Check that the model is on the GPU, or request no GPU.",
+        {**_identity(idle), "idle_frac": idle[0].idle_frac, "span_s": idle[0].span_s},
+    )
+
+
+def _troubled(hardware: Hardware, counter: str) -> tuple[list[Gpu], float]:
+    """The GPUs on which this count of polls is high, worst first, and the worst one's share."""
+    shares = []
+    for gpu in hardware.gpus:
+        polls = sum(getattr(readings, counter) for readings in gpu.readings)
+        if polls >= max(_FEWEST_TROUBLED_POLLS, gpu.polls * _TROUBLED_POLLS_FRAC):
+            shares.append((polls / gpu.polls, gpu))
+    shares.sort(key=lambda pair: -pair[0])
+    return [gpu for _, gpu in shares], shares[0][0] if shares else 0.0
+
+
+@finding("Overheating GPU")
+def thermal_throttling(run: RunSummary) -> Found | None:
+    action = "Have its cooling checked, or avoid the node."
+    return _throttling(run.hardware, "hot_polls", "heat", action)
+
+
+@finding("GPU short of power")
+def power_throttling(run: RunSummary) -> Found | None:
+    action = "Have its power limit and supply checked, or avoid the node."
+    return _throttling(run.hardware, "power_throttled_polls", "its power limit or supply", action)
+
+
+def _throttling(hardware: Hardware, counter: str, reason: str, action: str) -> Found | None:
+    gpus, share = _troubled(hardware, counter)
+    if not gpus:
+        return None
+    last = gpus[0].readings[-1].last
+    clocks = [r.slowest_clock_mhz for r in gpus[0].readings if r.slowest_clock_mhz]
+    slowest = min(clocks, default=None)
+    message = f"{gpu_name(gpus, hardware)} was slowed by {reason} in {percent(share)} of readings"
+    if slowest and last.max_sm_clock_mhz:
+        message += f", down to {slowest} of {last.max_sm_clock_mhz} MHz"
+    evidence = {
+        "throttled_frac": share,
+        "slowest_clock_mhz": slowest,
+        "peak_temperature_c": gpus[0].use().peak_temperature_c,
+        "power_limit_w": last.power_limit_w,
+    }
+    return Found(f"{message}.", action, {**_identity(gpus), **evidence})
+
+
+@finding("Shared GPU")
+def shared_gpu(run: RunSummary) -> Found | None:
+    def held(gpu: Gpu) -> int | None:
+        return highest(readings.peak_other_bytes for readings in gpu.readings)
+
+    gpus, _ = _troubled(run.hardware, "shared_polls")
+    gpus = [
+        gpu for gpu in gpus if (held(gpu) or _SMALLEST_INTRUDER_BYTES) >= _SMALLEST_INTRUDER_BYTES
+    ]
+    if not gpus:
+        return None
+    share = sum(readings.shared_polls for readings in gpus[0].readings) / gpus[0].polls
+    holding = f", holding up to {size(held(gpus[0]))}" if held(gpus[0]) else ""
+    return Found(
+        f"Another process was on {gpu_name(gpus, run.hardware)} in {percent(share)} of "
+        f"readings{holding}.",
+        "Find it with `nvidia-smi`, or move to a GPU of your own.",
+        {**_identity(gpus), "shared_frac": share, "other_memory_bytes": held(gpus[0])},
+    )
+
+
+@finding("GPU memory errors")
+def gpu_errors(run: RunSummary) -> Found | None:
+    def errors(gpu: Gpu) -> int:
+        counts = [(r.first.ecc_uncorrected, r.last.ecc_uncorrected) for r in gpu.readings]
+        return sum(last - first for first, last in counts if first is not None and last)
+
+    if not (gpus := [gpu for gpu in run.hardware.gpus if errors(gpu) > 0]):
+        return None
+    return Found(
+        f"{gpu_name(gpus, run.hardware)} had "
+        f"{plural(errors(gpus[0]), 'uncorrected memory error')} during the run.",
+        "Report the GPU, and distrust what it computed since.",
+        {**_identity(gpus), "ecc_uncorrected": errors(gpus[0])},
+        "critical",
+    )

@@ -1,0 +1,42 @@
+"""Findings about ranks that are missing or have stopped."""
+
+from trainvitals.report.aggregate.history import world_size
+from trainvitals.report.rules.ending import MOST_RANKS
+from trainvitals.report.rules.registry import Found, finding
+from trainvitals.report.rules.summary import RunSummary
+from trainvitals.report.units import one_line, rank_list
+
+
+@finding("Missing rank", live="never")
+def missing_rank(run: RunSummary) -> Found | None:
+    ranks = run.ending.ranks
+    present = {process.rank for process in ranks}
+    expected = min(world_size(ranks), MOST_RANKS)
+    missing = [rank for rank in range(expected) if rank not in present]
+    # Until there are steps, a rank may just be late.
+    if not missing or (run.ending.status == "running" and not any(s.steps.recent for s in ranks)):
+        return None
+    return Found(
+        f"Nothing was recorded by {rank_list(missing)} of {expected}, so the totals leave "
+        f"{'it' if len(missing) == 1 else 'them'} out.",
+        "Check that every rank started, and that all nodes share the run directory.",
+        {"rank": missing[0], "ranks": len(missing)},
+    )
+
+
+@finding("A rank stopped first", live="never")
+def dead_rank(run: RunSummary) -> Found | None:
+    if not (first := run.ending.first_stopped()):
+        return None
+    others = sum(process.status == "running" for process in run.ending.ranks)
+    at = "" if first.last_step is None else f"; its last recorded step is {first.last_step}"
+    on = f" on {one_line(first.host, 60)}" if first.host else ""
+    return Found(
+        f"Rank {first.rank}{on} stopped first{at}."
+        + (f" Ranks still running: {others}." if others else ""),
+        "Stop the job: the others will wait for it in vain."
+        if others
+        else "Start with that rank's output and node.",
+        {"rank": first.rank, "status": first.status},
+        "critical",
+    )

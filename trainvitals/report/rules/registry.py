@@ -1,0 +1,92 @@
+"""The register of findings. Each is one pure function in the `findings` folder."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from trainvitals.pipeline.events import Scalar
+from trainvitals.report.results import Finding
+from trainvitals.report.rules.summary import RunSummary
+
+Severity = Literal["critical", "warning", "info"]
+Live = Literal["at_once", "once_settled", "never"]
+
+_FOLDER = "trainvitals.report.rules.findings"
+_SEVERITIES = ("critical", "warning", "info")
+
+
+class Found(NamedTuple):
+    """What a rule found. Evidence that is None is left out."""
+
+    message: str
+    action: str
+    evidence: dict[str, Scalar | None]
+    severity: Severity = "warning"
+
+
+Check = Callable[[RunSummary], Found | None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A registered finding. Its code is its function's name."""
+
+    check: Check
+    title: str
+    live: Live  # when a running job publishes it; "never" if it takes all ranks to tell
+
+
+_rules: dict[str, Rule] = {}
+
+
+def finding(title: str, *, live: Live = "at_once") -> Callable[[Check], Check]:
+    """Registers a function as the rule for the finding of its name."""
+
+    def register(check: Check) -> Check:
+        _rules[check.__name__] = Rule(check, title, live)
+        return check
+
+    return register
+
+
+@functools.cache
+def rules() -> dict[str, Rule]:
+    for module in pkgutil.iter_modules(importlib.import_module(_FOLDER).__path__):
+        importlib.import_module(f"{_FOLDER}.{module.name}")
+    return dict(sorted(_rules.items()))
+
+
+def derived_findings(run: RunSummary, live: tuple[Live, ...] | None = None) -> list[Finding]:
+    """What the rules find. With `live`, only those rules are asked."""
+    return [
+        Finding(
+            code=code,
+            severity=found.severity,
+            message=found.message,
+            action=found.action,
+            evidence={name: value for name, value in found.evidence.items() if value is not None},
+        )
+        for code, rule in rules().items()
+        if (live is None or rule.live in live) and (found := rule.check(run))
+    ]
+
+
+def all_findings(run: RunSummary) -> list[Finding]:
+    """The rules' findings, and the latest of each that only the running job could know."""
+    recorded = {}
+    for process in sorted(run.history.processes, key=lambda p: (p.attempt, -p.rank)):
+        for key, event in process.findings.items():
+            # What the rules published on the way, they now work out afresh from all ranks.
+            if event.origin is not None or event.code not in rules():
+                recorded[key] = Finding(
+                    code=event.code,
+                    severity=event.severity,
+                    message=event.message,
+                    action=event.action,
+                    evidence={"rank": process.rank, "attempt": process.attempt, **event.evidence},
+                )
+    found = [*derived_findings(run), *recorded.values()]
+    return sorted(found, key=lambda each: _SEVERITIES.index(each.severity))
