@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ class Progress:
     step: int | None = None
     device: int | None = None
     last_batch: StepEvent | None = None
+    thread_id: int | None = None
+    activity: Callable[[], tuple[str | None, str]] | None = None
     gpus: dict[int, tuple[GpuEvent, float]] = field(default_factory=dict)  # with when it expires
 
 
@@ -58,6 +60,17 @@ class Run:
     def last_batch(self) -> StepEvent | None:
         """The batch that ended last, without its GPU times."""
         return self._progress.last_batch
+
+    @property
+    def thread_id(self) -> int | None:
+        """The `threading.get_ident()` of the thread that trains, once a batch has begun."""
+        return self._progress.thread_id
+
+    @property
+    def activity(self) -> tuple[str | None, str] | None:
+        """What that thread is doing now: its stage, and the Recorder's activity or phase."""
+        read = self._progress.activity
+        return None if read is None else read()
 
     @property
     def gpu(self) -> GpuEvent | None:

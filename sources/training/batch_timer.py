@@ -56,6 +56,14 @@ class BatchTimer:
         self._waits: defaultdict[str, Times] = defaultdict(no_times)  # no stage pays for another's
         self._held: tuple[StepEvent, OpenBatch] | None = None
 
+    def activity(self) -> tuple[str | None, str]:
+        """The stage and the innermost activity. Any thread may ask."""
+        clock, batch, loops = self._clock, self.batch, self.loops[-1:]
+        times, activity = clock.times, clock.activity
+        waiting = (stage for stage, own in list(self._waits.items()) if own is times and stage)
+        current = batch.event.stage if batch else loops[0].stage if loops else None
+        return next(waiting, current), activity
+
     def begin(self, activity: str, stage: str | None) -> None:
         clock, batch = self._clock, self.batch
         times = clock.between if batch is None else batch.times

@@ -5,6 +5,7 @@ import operator
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from threading import get_ident
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
@@ -63,6 +64,7 @@ class Recorder:
         self._timer = BatchTimer(_runtime.bus.publish if self._timing else lambda event: None)
         self._metrics = MetricsLog(self._run, _runtime.faults, _runtime.bus.publish)
         self._probes = _runtime.probes()
+        self._progress.activity = self._timer.activity
         self._loaders: dict[tuple[str, int | None], LoaderEvent] = {}
         self._model: weakref.ref[Any] | None = None
         self._epoch: int | None = None
@@ -164,6 +166,7 @@ class Recorder:
             self.use_device(training_device(self._model() if self._model else data))
         if step is None:
             step = self._next_step if stage == "train" else progress.step or self._next_step
+        progress.thread_id = get_ident()
         progress.step = step = operator.index(step)
         if stage == "train":
             self._next_step = step + 1

@@ -7,9 +7,17 @@ import msgspec
 from trainvitals.pipeline.events import Scalar
 from trainvitals.pipeline.figures import Figure
 
-Verdict = Literal["input_bound", "compute_bound", "overhead_bound", "straggler", "inconclusive"]
+Verdict = Literal[
+    "input_bound", "compute_bound", "host_bound", "overhead_bound", "straggler", "inconclusive"
+]
 Cause = Literal[
-    "exception", "cuda_out_of_memory", "host_out_of_memory", "time_limit", "signal", "unknown"
+    "exception",
+    "cuda_out_of_memory",
+    "host_out_of_memory",
+    "time_limit",
+    "signal",
+    "hang",
+    "unknown",
 ]
 Certainty = Literal["certain", "likely", "possible"]
 
@@ -22,6 +30,39 @@ class Finding(msgspec.Struct, kw_only=True):
     message: str
     action: str | None
     evidence: dict[str, Scalar]
+
+
+class Where(msgspec.Struct, kw_only=True, frozen=True):
+    """A place in the user's code."""
+
+    file: str
+    line: int
+    function: str
+
+
+class Cost(msgspec.Struct, kw_only=True):
+    """Time that the run could save. No second is in two costs."""
+
+    cause: str
+    seconds: float
+    frac: float
+    speedup_if_fixed: float
+    action: str
+    where: Where | None = None
+    detail: str | None = None  # what to show beside or in place of `where`
+
+
+class AttemptSummary(msgspec.Struct, kw_only=True):
+    """One attempt, over all of its ranks."""
+
+    attempt: int
+    job_id: str | None
+    hosts: list[str]
+    started: float  # in Unix seconds
+    seconds: float
+    first_step: int | None
+    last_step: int | None
+    ending: str  # running, completed, failed, killed, requeued, cancelled or timed_out
 
 
 class TimeSpent(msgspec.Struct, kw_only=True):
@@ -176,3 +217,11 @@ class Report(msgspec.Struct, kw_only=True):
     request: Request
     paper_paragraph: str
     problems: list[str]
+    gpu_busy_frac: Annotated[float | None, Figure("GPU busy", "frac")] = None
+    costs: list[Cost] = []
+    tokens_per_s: Annotated[float | None, Figure("tokens/s")] = None
+    padding_frac: Annotated[float | None, Figure("padding", "frac")] = None
+    mfu: Annotated[float | None, Figure("MFU", "frac")] = None
+    history: list[AttemptSummary] = []
+    goodput_frac: Annotated[float | None, Figure("goodput", "frac")] = None
+    hyperparameters: dict[str, Scalar] = {}

@@ -45,13 +45,12 @@ def test_a_stall_as_the_loader_starts_is_start_up(tmp_path):
     assert report.time.startup_s > 20
 
 
-def test_compilation_does_not_hide_a_slow_loader(tmp_path):
+def test_a_few_long_steps_count_in_the_throughput(tmp_path):
     def compute(step):
-        return 60 if step in (0, 1, 7, 50) else 0.01
+        return 1.01 if step in (7, 50) else 0.01
 
-    report = report_on(Process(tmp_path).batches(100, wait=0.01, compute=compute, other=0))
-    assert report.verdict == "input_bound"
-    assert report.speedup_if_fed == pytest.approx(2)
+    report = report_on(Process(tmp_path).batches(103, wait=0.01, compute=compute, other=0))
+    assert report.step_time.mean_s == pytest.approx(0.04)
 
 
 def test_heavy_steps_that_keep_coming_are_real_work(tmp_path):

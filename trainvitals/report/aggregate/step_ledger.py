@@ -1,6 +1,5 @@
 """One process's step events, added up as they stream by."""
 
-import heapq
 import math
 from bisect import bisect_left
 from collections import Counter, deque
@@ -14,9 +13,6 @@ WARM_UP_BATCHES = 3
 _RECENT_BATCHES = 32
 _BINS_PER_E_FOLD = 100  # percentiles are good to half a percent
 _SHORTEST_BATCH_S = 1e-9  # anything less was not timed
-_MOST_ONE_OFFS = 8  # as often as torch.compile recompiles a function
-_ONE_OFF_FACTOR = 10
-_ONE_OFF_S = 0.25
 
 
 @dataclass(slots=True)
@@ -117,7 +113,6 @@ class StepLedger:
         self.recent: deque[StepEvent] = deque(maxlen=_RECENT_BATCHES)
         self._resolution = resolution
         self._warm_up = warm_up
-        self._slowest: list[tuple[float, bool]] = []  # a heap of (compute_s, GPU-timed)
 
     def extend(self, events: Sequence[StepEvent]) -> None:
         if self.last is None:
@@ -178,7 +173,6 @@ class StepLedger:
         total_s = wait_s = compute_s = backward_s = forward_and_optimizer_s = 0.0
         gpu_timed_s = gpu_idle_s = gpu_starved_s = longest_s = 0.0
         quickest_own_s = math.inf
-        slow_s = self._slowest[0][0] if len(self._slowest) > _MOST_ONE_OFFS else -1.0
         for event in events:
             wait = event.data_wait_s or 0.0
             own = compute = event.compute_s or 0.0
@@ -209,8 +203,6 @@ class StepLedger:
             if event.checkpoint_s:
                 block.checkpoint_s += event.checkpoint_s
                 self.checkpoints += 1
-            if compute > slow_s:
-                slow_s = self._note_slow(compute, idle is not None)
         self.checkpoint_s += block.checkpoint_s
         block.batches = len(totals) - earlier
         block.timed_waits = block.batches - untimed_waits
@@ -229,12 +221,6 @@ class StepLedger:
             self.shift += 1
         return step >> self.shift
 
-    def _note_slow(self, compute_s: float, gpu_timed: bool) -> float:
-        """Keeps the slowest batches, and returns what it takes to join them."""
-        full = len(self._slowest) > _MOST_ONE_OFFS
-        (heapq.heappushpop if full else heapq.heappush)(self._slowest, (compute_s, gpu_timed))
-        return self._slowest[0][0] if full else -1.0
-
     def coarsened(self, shift: int) -> dict[int, Block]:
         blocks: dict[int, Block] = {}
         for key, block in self.blocks.items():
@@ -245,20 +231,8 @@ class StepLedger:
         return blocks
 
     def steady(self) -> Block:
-        """All training after warm-up, less a few batches' excess that looks like compilation."""
-        pool = pooled(self.blocks.values())
-        usual_batches = pool.batches - len(self._slowest)
-        if usual_batches <= 0:
-            return pool
-        usual_s = (pool.compute_s - sum(seconds for seconds, _ in self._slowest)) / usual_batches
-        bar_s = max(usual_s * _ONE_OFF_FACTOR, usual_s + _ONE_OFF_S)
-        one_offs = [slow for slow in self._slowest if slow[0] > bar_s]
-        if len(one_offs) <= min(_MOST_ONE_OFFS, pool.batches // 10):
-            for seconds, gpu_timed in one_offs:
-                pool.compute_s -= seconds - usual_s
-                pool.total_s -= seconds - usual_s
-                pool.gpu_timed_s -= (seconds - usual_s) * gpu_timed
-        return pool
+        """All training after warm-up."""
+        return pooled(self.blocks.values())
 
     def lately(self) -> Block:
         """The last few training batches."""

@@ -32,6 +32,7 @@ from trainvitals.report.units import (
 VERDICT_NAMES: dict[Verdict, str] = {
     "input_bound": "Input-bound",
     "compute_bound": "Compute-bound",
+    "host_bound": "Host-bound",
     "overhead_bound": "Overhead-bound",
     "straggler": "Straggler",
     "inconclusive": "Inconclusive",
