@@ -1,0 +1,1 @@
+"""The report on a `torch.profiler` trace, at the level of kernels."""
