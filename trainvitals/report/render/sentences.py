@@ -2,11 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import PureWindowsPath
 
+from trainvitals.pipeline.events import Scalar
 from trainvitals.pipeline.figures import figures_of
 from trainvitals.report.aggregate.readings import average, highest
 from trainvitals.report.results import (
+    AttemptSummary,
     BatchForecast,
+    Cost,
+    Finding,
     MemoryTrend,
     ModelSize,
     PostMortem,
@@ -16,6 +21,7 @@ from trainvitals.report.results import (
     TimeSpent,
     Verdict,
 )
+from trainvitals.report.rules.registry import rules
 from trainvitals.report.units import (
     ABSENT,
     duration,
@@ -50,6 +56,89 @@ def status_line(report: Report) -> str:
     return ", ".join(parts)
 
 
+def finding_title(finding: Finding) -> str:
+    """A rule's title or, for a plugin's finding, its code as words."""
+    if rule := rules().get(finding.code):
+        return rule.title
+    words = one_line(finding.code, 60).replace("_", " ")
+    return words[:1].upper() + words[1:]
+
+
+def untold_findings(report: Report) -> list[Finding]:
+    """The findings that the verdict has not already told."""
+    return [finding for finding in report.findings if finding.message != report.summary]
+
+
+def cause_name(cause: str) -> str:
+    return one_line(cause, 30).replace("_", " ").replace("startup", "start-up")
+
+
+def cost_place(cost: Cost) -> str:
+    """Such as "data.py:88 in decode_jpeg", or "14 pauses of 310 ms"; empty if neither is known."""
+    parts = [cost.detail] if cost.detail else []
+    if where := cost.where:
+        place = f"{PureWindowsPath(where.file).name}:{where.line}"  # it splits at either slash
+        told = where.function in (cost.detail or "")
+        parts.insert(0, place if told else f"{place} in {where.function}")
+    return one_line(", ".join(parts), 200)
+
+
+def speedup_text(speedup: float) -> str:
+    return f"{speedup:.2f}x" if speedup < 1.095 else f"{speedup:.1f}x"
+
+
+def cost_line(cost: Cost) -> str:
+    """Such as "Could save 41% (1.7x): loader, data.py:88 in decode_jpeg. Try num_workers=6."."""
+    what = ", ".join(filter(None, (cause_name(cost.cause), cost_place(cost))))
+    action = one_line(cost.action, 400).rstrip(".")
+    return (
+        f"Could save {percent(cost.frac)} ({speedup_text(cost.speedup_if_fixed)}): {what}. "
+        f"{action[:1].upper()}{action[1:]}."
+    )
+
+
+def time_note(report: Report) -> str:
+    """Says why the table of time and the verdict give different shares for the data wait."""
+    time, steady = report.time, report.data_wait_frac
+    if steady is None or time.data_wait_s is None or time.wall_s <= 0:
+        return ""
+    if abs(steady - time.data_wait_s / time.wall_s) < 0.015:
+        return ""
+    whole = "all attempts" if report.attempts > 1 else "the whole run"
+    return (
+        f"Shares of {whole}, start-up included. Of steady training alone, "
+        f"data wait is {percent(steady)}."
+    )
+
+
+ATTEMPT_HEADINGS = ("attempt", "job", "hosts", "steps", "time", "ending")
+
+
+def attempt_cells(attempt: AttemptSummary) -> list[str]:
+    hosts = one_line(attempt.hosts[0], 24) if attempt.hosts else ABSENT
+    if len(attempt.hosts) > 1:
+        hosts += f" +{len(attempt.hosts) - 1}"
+    first, last = attempt.first_step, attempt.last_step
+    return [
+        str(attempt.attempt),
+        one_line(attempt.job_id or ABSENT, 20),
+        hosts,
+        ABSENT if first is None or last is None else f"{first} to {last}",
+        duration(attempt.seconds),
+        attempt.ending.replace("_", " "),
+    ]
+
+
+def goodput_line(report: Report) -> str:
+    if report.goodput_frac is None:
+        return ""
+    return f"Goodput {percent(report.goodput_frac)}: the time spent on steps that were kept."
+
+
+def setting_text(value: Scalar, longest: int = 40) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else one_line(str(value), longest)
+
+
 def time_parts(report: Report) -> list[tuple[str, float]]:
     return [
         (figure.label, seconds)
@@ -79,7 +168,8 @@ def pace_line(samples_per_s: float | None, step_time: StepTime | None) -> str:
 
 def forecast_line(forecast: BatchForecast) -> str:
     return (
-        f"A batch of up to {forecast.max_batch_size} should fit (now {forecast.batch_size}): "
+        f"An estimated batch of up to {forecast.max_batch_size} should fit "
+        f"(now {forecast.batch_size}): "
         f"{size(forecast.fixed_bytes)} fixed and {size(forecast.per_sample_bytes)} a sample, "
         f"in {size(forecast.capacity_bytes)}."
     )
@@ -89,6 +179,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
     """Labelled lines on speed, hardware and model, for those that were measured."""
     lines = {
         "Speed": pace_line(report.samples_per_s, report.step_time),
+        "Tokens": _token_line(report),
         "GPU": _gpu_line(report),
         "Host": _host_line(report),
         "Model": _model_line(report.model) if report.model else "",
@@ -97,16 +188,28 @@ def facts(report: Report) -> list[tuple[str, str]]:
     return [(label, line) for label, line in lines.items() if line]
 
 
+def _token_line(report: Report) -> str:
+    parts = [] if report.tokens_per_s is None else [f"{number(report.tokens_per_s)} tokens/s"]
+    if report.padding_frac is not None:
+        parts.append(f"{percent(report.padding_frac)} padding")
+    return "; ".join(parts)
+
+
 def _gpu_line(report: Report) -> str:
+    use = []
+    if report.gpu_busy_frac is not None:
+        use.append(f"busy {percent(report.gpu_busy_frac)} of training")
+    elif report.gpu_idle_frac is not None:
+        use.append(f"idle {percent(report.gpu_idle_frac)} of training")
+    if report.mfu is not None:
+        use.append(f"MFU {percent(report.mfu)}")
     if not report.gpus:
-        idle = report.gpu_idle_frac
-        return "" if idle is None else f"idle {percent(idle)} of training"
+        return "; ".join(use)
     names = Counter(one_line(gpu.name or "GPU", 60) for gpu in report.gpus)
     parts = [", ".join(f"{count} x {name}" for name, count in names.items())]
     if (util_pct := average(gpu.util_pct for gpu in report.gpus)) is not None:
         parts.append(f"{util_pct:.0f}% utilisation")
-    if report.gpu_idle_frac is not None:
-        parts.append(f"idle {percent(report.gpu_idle_frac)} of training")
+    parts += use
     fullest = max(report.gpus, key=lambda gpu: gpu.peak_memory_bytes or 0)
     if fullest.peak_memory_bytes is not None:
         parts.append(f"peak {_out_of(fullest.peak_memory_bytes, fullest.memory_total_bytes)}")

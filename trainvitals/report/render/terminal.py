@@ -16,12 +16,12 @@ from trainvitals.pipeline.faults import say
 from trainvitals.report.read import reader
 from trainvitals.report.units import size
 
-_WIDEST = 110
+WIDEST = 110
 _QUICK_BYTES = 50_000_000  # read before anyone could wonder
 _PIPED_STEPS = 4
 
 
-def console(*, widest: int | None = _WIDEST) -> Console:
+def console(*, widest: int | None = WIDEST) -> Console:
     """Prints strings as they are: nothing in a user's text is taken for markup."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -16,6 +16,7 @@ from trainvitals.report.aggregate.history import History
 from trainvitals.report.render.page.charts import MOST_METRIC_CHARTS, charts
 from trainvitals.report.render.sentences import (
     VERDICT_NAMES,
+    cost_line,
     facts,
     last_moments,
     noteworthy_ranks,
@@ -41,21 +42,25 @@ def check_destination(path: Path) -> None:
         raise ConfigError(f"--html {path} would overwrite a run's record; choose another name")
 
 
-def write_page(path: Path, report: Report, history: History) -> None:
+def write_page(path: Path, report: Report, history: History | None) -> None:
     try:
         path.write_text(render_page(report, history), encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"--html {path} cannot be written: {error.strerror}") from None
 
 
-def render_page(report: Report, history: History) -> str:
-    data = msgspec.json.encode(charts(report, history)).decode()
+def render_page(report: Report, history: History | None) -> str:
+    data = msgspec.json.encode(charts(report, history) if history else []).decode()
     return Template(_asset("page.html")).substitute(
         title=_text(f"{report.dir}: {VERDICT_NAMES[report.verdict]}"),
         style=_asset("uPlot.min.css") + _asset("page.css"),
         folder=_text(report.dir),
         status=_text(status_line(report)),
-        answers=_verdict(report) + _findings(report) + _tiles(report) + _time_bar(report),
+        answers=_verdict(report)
+        + _costs(report)
+        + _findings(report)
+        + _tiles(report)
+        + _time_bar(report),
         details=_details(report) + _ranks(report) + _request(report),
         data=data.replace("<", "\\u003c"),  # so that no name can close the script element
         library=f"/*\n{_asset('uPlot.LICENSE')}*/\n{_asset('uPlot.iife.min.js')}",
@@ -90,6 +95,11 @@ def _verdict(report: Report) -> str:
             f"{_advice(died.action)}</section>"
         )
     return card
+
+
+def _costs(report: Report) -> str:
+    lines = "".join(_advice(cost_line(cost)) for cost in report.costs)
+    return f'<section id="costs" class="card">{lines}</section>' if lines else ""
 
 
 def _finding(finding: Finding) -> str:

@@ -1,0 +1,95 @@
+"""A run's settings as flat names and plain values, with secrets masked."""
+
+import argparse
+import dataclasses
+import enum
+import itertools
+import numbers
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from trainvitals.pipeline.events import Scalar
+from trainvitals.pipeline.rundir.redaction import MASK, mask_command, mask_text
+
+_MOST_SETTINGS = 500
+_MOST_ITEMS = 32  # of a list
+_DEEPEST = 6
+_LONGEST_TEXT = 200
+_LARGEST_INTEGER = 2**63 - 1
+
+
+def flat_settings(settings: Any) -> dict[str, Scalar]:
+    """Flattens a mapping, a Namespace or a dataclass into names such as `optimizer.lr`.
+
+    Any other object is recorded by the name of its class, since its `repr` could read a tensor,
+    hold a secret, or differ between equal runs.
+    """
+    fields = _fields(settings)
+    if fields is None:
+        raise TypeError(
+            "hyperparameters must be a mapping, a Namespace or a dataclass, "
+            f"not {type(settings).__name__}"
+        )
+    return dict(itertools.islice(_flatten(fields, "", _DEEPEST), _MOST_SETTINGS))
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
+        return vars(value)
+    return None
+
+
+def _flatten(fields: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Scalar]]:
+    for key in fields:
+        name = mask_text(f"{prefix}{key}")[:_LONGEST_TEXT]
+        try:
+            value = fields[key]
+        except Exception:  # OmegaConf raises for a value that is missing or cannot be resolved
+            continue
+        if value is None:
+            continue
+        if _is_secret(str(key)) and not isinstance(value, bool):
+            yield name, MASK
+        elif depth and (inner := _fields(value)) is not None:
+            yield from _flatten(inner, f"{name}.", depth - 1)
+        elif depth and _is_list(value) and any(map(_fields, value[:_MOST_ITEMS])):
+            yield from _flatten(dict(enumerate(value[:_MOST_ITEMS])), f"{name}.", depth - 1)
+        else:
+            plain = _plain(value, depth)
+            yield name, mask_text(plain)[:_LONGEST_TEXT] if isinstance(plain, str) else plain
+
+
+def _is_secret(name: str) -> bool:
+    return mask_command([f"--{name}", "value"])[1] == MASK
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def _plain(value: Any, depth: int) -> Scalar:
+    if isinstance(value, enum.Enum):
+        return _plain(value.value, 0)
+    if isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value) if abs(int(value)) <= _LARGEST_INTEGER else f"{int(value):#x}"
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if depth and _is_list(value):
+        items = [str(_plain(item, min(depth - 1, 1))) for item in value[:_MOST_ITEMS]]
+        return f"[{', '.join(mask_command(items) + ['...'] * (len(value) > _MOST_ITEMS))}]"
+    kind = type(value)
+    if value is None or (kind.__module__, kind.__name__) in _SPELLED_BY_STR:
+        return str(value)
+    return getattr(value, "__qualname__", kind.__name__) if callable(value) else kind.__name__
+
+
+_SPELLED_BY_STR = {("torch", "dtype"), ("torch", "device"), ("numpy", "bool"), ("numpy", "bool_")}
