@@ -292,6 +292,7 @@ class RunEvent(Event, tag="run", frozen=True, kw_only=True):
     world_size: int | None = None
     local_world_size: int | None = None
     process_start: float | None = None
+    lead_in_s: float | None = None  # since the process began, or its previous attempt ended
     deadline: float | None = None  # when the scheduler's time limit ends, in Unix seconds
     # At the end:
     status: Literal["completed", "failed", "killed"] | None = None

@@ -19,7 +19,8 @@ def batch_size(batch: Any, expected: int | None = None) -> tuple[int | None, int
         if type(batch) in (list, tuple) and len(batch) == 2:  # the usual inputs and targets
             inputs, targets = getattr(batch[0], "shape", ()), getattr(batch[1], "shape", ())
             if inputs and targets and len(inputs) != len(targets) and inputs[0] == targets[0]:
-                return _agreed([inputs[0]], expected), math.prod(inputs)
+                fits = not expected or inputs[0] <= expected
+                return (inputs[0] or None) if fits else None, math.prod(inputs)
         if graphs := getattr(batch, "num_graphs", None):  # PyTorch Geometric joins its samples
             return int(graphs), None
         counts: list[int] = []

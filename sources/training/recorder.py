@@ -15,8 +15,8 @@ from trainvitals.pipeline.events import LoaderEvent, Phase, Stage, StepEvent
 from trainvitals.pipeline.plugins import Probe, Run
 from trainvitals.pipeline.runtime import Runtime
 from trainvitals.sources.training.batch_shape import batch_size
-from trainvitals.sources.training.batch_timer import BatchTimer, OpenBatch
 from trainvitals.sources.training.gpu_clock import GpuClock, training_device
+from trainvitals.sources.training.host_clock import HostClock, OpenBatch
 from trainvitals.sources.training.loader_settings import loader_settings
 from trainvitals.sources.training.logged_values import MetricsLog
 
@@ -25,8 +25,6 @@ T = TypeVar("T")
 
 _ORIGIN = "source batch"
 _STAGES = get_args(Stage)
-_ACTIVITIES = ("data_wait", "transfer", "checkpoint", "callback", "other")
-_PHASES = ("forward", "backward", "optimizer", "compute", "other")
 _BATCHES_TO_FIND_DEVICE = 3  # a script may first touch the GPU inside its loop
 
 
@@ -61,11 +59,12 @@ class Recorder:
         self._runtime = _runtime
         self._run, self._progress = _runtime.run, _runtime.progress
         self._timing = _runtime.config.batch_timing
-        self._timer = BatchTimer(_runtime.bus.publish if self._timing else lambda event: None)
+        self._clock = HostClock(_runtime.bus.publish if self._timing else lambda event: None)
         self._metrics = MetricsLog(self._run, _runtime.faults, _runtime.bus.publish)
         self._probes = _runtime.probes()
-        self._progress.activity = self._timer.activity
+        self._progress.activity = self._clock.activity
         self._loaders: dict[tuple[str, int | None], LoaderEvent] = {}
+        self._batch_sizes: dict[tuple[str, int | None], int | None] = {}
         self._model: weakref.ref[Any] | None = None
         self._epoch: int | None = None
         self._next_step = 0
@@ -106,12 +105,12 @@ class Recorder:
 
         `stage` says whose data is waited for, where that is not the current batch's or loop's.
         """
-        self._timer.begin(activity if activity in _ACTIVITIES else _refuse(activity), stage)
+        self._clock.begin(activity, stage)
 
     @_never_raises
     def end(self, activity: str) -> None:
         """Ends an activity, and any inside it."""
-        self._timer.end(activity)
+        self._clock.end(activity)
 
     @_never_raises
     def begin_loop(
@@ -119,7 +118,7 @@ class Recorder:
     ) -> None:
         """Begins a pass over a stage's data. A batch that is open waits until `end_loop`."""
         self.end_loop(stage)
-        self._timer.begin_loop(_stage(stage))
+        self._clock.begin_loop(_stage(stage))
         if epoch is not None:
             self._epoch = operator.index(epoch)
         if step is not None:
@@ -128,11 +127,11 @@ class Recorder:
     @_never_raises
     def end_loop(self, stage: str = "train") -> None:
         """Ends a stage's loop, if one is open, and whatever is open inside it."""
-        timer = self._timer
-        while any(loop.stage == stage for loop in timer.loops):
-            while timer.batch is not None:
-                self._end_unannounced(timer.batch)
-            timer.end_loop()
+        clock = self._clock
+        while any(loop.stage == stage for loop in clock.loops):
+            while clock.batch is not None:
+                self._end_unannounced(clock.batch)
+            clock.end_loop()
 
     @_never_raises
     def begin_batch(
@@ -154,11 +153,11 @@ class Recorder:
         and the samples are read from the data. `parts` has one batch from each of the stage's
         loaders, where several are combined. `phase` is what the batch starts with.
         """
-        timer, progress = self._timer, self._progress
-        loop = timer.loops[-1] if timer.loops else None
+        clock, progress = self._clock, self._progress
+        loop = clock.loops[-1] if clock.loops else None
         stage = stage or (loop.stage if loop else "train")
-        if timer.batch is not None and timer.batch.event.stage == stage:
-            self._end_unannounced(timer.batch)
+        if clock.batch is not None and clock.batch.event.stage == stage:
+            self._end_unannounced(clock.batch)
         if loop is not None and loop.stage == stage:
             index = loop.batches if index is None else operator.index(index)
             loop.batches = index + 1
@@ -170,15 +169,16 @@ class Recorder:
         progress.step = step = operator.index(step)
         if stage == "train":
             self._next_step = step + 1
-        counted, elements = self._size(data, stage, dataloader)
+        counted, elements = batch_size(data, self._batch_sizes.get((stage, dataloader)))
         if parts is not None:
-            counts = [self._size(part, stage, number)[0] for number, part in enumerate(parts)]
+            sizes = [self._batch_sizes.get((stage, number)) for number in range(len(parts))]
+            counts = [size[0] for size in map(batch_size, parts, sizes)]
             counted = sum(filter(None, counts)) if counts and None not in counts else None
         event = StepEvent(
             time=0.0,
             rank=self._run.rank,
             attempt=self._run.attempt,
-            stage=_stage(stage),
+            stage=stage if stage in _STAGES else _stage(stage),  # type: ignore[arg-type]
             step=step,
             epoch=self._epoch,
             batch=index,
@@ -188,11 +188,16 @@ class Recorder:
             tokens=None if tokens is None else _count(tokens),
             gpu_util_start_pct=self._gpu_util_pct() if progress.gpus else None,
         )
-        probes = [probe for probe in self._probes if self._ask(probe, probe[1].wants, event)]
+        probes = []
+        for probe in self._probes:
+            try:
+                if probe[1].wants(event):
+                    probes.append(probe)
+            except Exception as error:
+                self._runtime.faults.survived(probe[0], error)
         if probes:
             self._read(probes, event, "start")
-        phase = phase if phase in _PHASES else _refuse(phase, _PHASES)
-        timer.begin_batch(event, phase, data).probes = probes
+        clock.begin_batch(event, phase, data, probes)
 
     @_never_raises
     def phase(self, name: str) -> None:
@@ -201,8 +206,8 @@ class Recorder:
         `forward`, `backward` and `optimizer` are parts of its compute, `compute` is any other part,
         and `other` is not compute.
         """
-        ended = self._timer.switch(name if name in _PHASES else _refuse(name, _PHASES))
-        batch = self._timer.batch
+        ended = self._clock.switch(name)
+        batch = self._clock.batch
         if batch is not None and batch.probes and ended != name:
             # What follows a forward pass that is not differentiated says nothing of its memory.
             kept = ended == "forward" and name in ("backward", "compute")
@@ -212,17 +217,17 @@ class Recorder:
     @_never_raises
     def end_batch(self, *, completed: bool = True) -> StepEvent | None:
         """Ends the open batch and returns its host times. One not `completed` is dropped."""
-        timer, batch = self._timer, self._timer.batch
+        clock, batch = self._clock, self._clock.batch
         if batch is None:
             return None
         if not completed:
-            timer.drop_batch(batch)
+            clock.drop_batch(batch)
             return None
         if batch.probes:
             self.phase("other")
             self._read(batch.probes, batch.event, "end")
         util_pct = self._gpu_util_pct() if self._progress.gpus else None
-        event = self._progress.last_batch = timer.end_batch(batch, util_pct)
+        event = self._progress.last_batch = clock.end_batch(batch, util_pct)
         if self._metrics.queue.waiting:
             self._metrics.queue.poll()
         return event
@@ -238,7 +243,7 @@ class Recorder:
         progress = self._progress
         if step is None:
             step = progress.step
-        elif progress.last_batch is None and self._timer.batch is None and type(step) is int:
+        elif progress.last_batch is None and self._clock.batch is None and type(step) is int:
             progress.step = step  # with no batches to count, these steps are the x-axis
         self._metrics.log(values, step, block)
 
@@ -263,9 +268,8 @@ class Recorder:
     ) -> None:
         """Records a loader's settings, if they have changed. The loader is never called."""
         event = loader_settings(loader, _stage(stage), index, batches)
-        if event is None:
-            self._loaders.pop((stage, index), None)
-        elif self._loaders.get((stage, index)) != event:
+        self._batch_sizes[stage, index] = event.batch_size if event else None
+        if event is not None and self._loaders.get((stage, index)) != event:
             self._loaders[stage, index] = event
             if self._timing:
                 self._runtime.publish(replace(event, time=time.time()))
@@ -276,7 +280,7 @@ class Recorder:
         if self._progress.device is None and getattr(device, "type", None) == "cuda":
             self._progress.device = index = device.index or 0
             if self._timing and self._timing.gpu_timing:
-                self._timer.gpu = GpuClock(index, self._runtime.bus.publish, self._runtime.faults)
+                self._clock.gpu = GpuClock(index, self._runtime.bus.publish, self._runtime.faults)
 
     @_never_raises
     def warn(self, message: str) -> None:
@@ -293,21 +297,21 @@ class Recorder:
 
     @_never_raises
     def _flush(self) -> None:
-        self._timer.release()
+        self._clock.release()
         self._metrics.queue.drain()
-        if self._timer.gpu is not None:
-            self._timer.gpu.queue.drain()
+        if self._clock.gpu is not None:
+            self._clock.gpu.queue.drain()
 
     def _close(self, *, failed: bool) -> None:
         if self._recording:
             if failed:  # a batch that an exception cut short was not a batch
                 self.end_batch(completed=False)
-            elif self._timer.batch is not None:
-                self._call(self._end_unannounced, self._timer.batch)
-            self._call(self._timer.release)
+            elif self._clock.batch is not None:
+                self._call(self._end_unannounced, self._clock.batch)
+            self._call(self._clock.release)
             self._call(self._metrics.queue.close)
-            if self._timer.gpu is not None:
-                self._call(self._timer.gpu.queue.close)
+            if self._clock.gpu is not None:
+                self._call(self._clock.gpu.queue.close)
         self._disown()
 
     def _disown(self) -> None:
@@ -315,14 +319,9 @@ class Recorder:
 
     def _end_unannounced(self, batch: OpenBatch) -> None:
         """Ends a batch that a loop broke out of, or drops one that it skipped."""
-        self._timer.switch("other")
-        self.end_batch(completed=not batch.times.keys().isdisjoint(_PHASES[:-1]))
-        if self._timer.batch is batch:
-            self._timer.batch = batch.outer  # ending it failed, and must not be tried for ever
-
-    def _size(self, data: Any, stage: str, index: int | None) -> tuple[int | None, int | None]:
-        loader = self._loaders.get((stage, index))
-        return batch_size(data, loader.batch_size if loader else None)
+        self.end_batch(completed=self._clock.has_computed(batch))
+        if self._clock.batch is batch:
+            self._clock.batch = batch.outer  # ending it failed, and must not be tried for ever
 
     def _gpu_util_pct(self) -> float | None:
         gpu = self._run.gpu
@@ -330,9 +329,9 @@ class Recorder:
 
     def _read(self, probes: list[tuple[str, Probe]], batch: StepEvent, phase: Phase) -> None:
         for probe in probes:
-            self._timer.begin("other", None)  # a reading is no part of the model's work
+            self._clock.begin("other", None)  # a reading is no part of the model's work
             event = self._ask(probe, probe[1].read, batch, phase)
-            self._timer.end("other")
+            self._clock.end("other")
             if event is not None:
                 self._runtime.publish(event, origin=probe[0])
 
@@ -366,12 +365,10 @@ class _Block:
 
 
 def _stage(name: Any) -> Stage:
-    stage: Stage = name if name in _STAGES else _refuse(name, _STAGES)
+    if name not in _STAGES:
+        raise ValueError(f"the stage must be one of {', '.join(_STAGES)}, not {name!r}")
+    stage: Stage = name
     return stage
-
-
-def _refuse(name: object, known: Sequence[str] = _ACTIVITIES) -> Any:
-    raise ValueError(f"expected one of {', '.join(known)}, not {name!r}")
 
 
 def _count(value: Any) -> int | None:

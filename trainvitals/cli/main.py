@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
     report = command("report", "say what happened in a run, and what to change")
     report.add_argument("dir", type=Path, help="the run directory")
+    report.add_argument("--attempt", type=int, metavar="N", help="one attempt, counted from 0")
     report.add_argument("--json", action="store_true", help="print JSON")
     report.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")
 

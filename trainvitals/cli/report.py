@@ -3,6 +3,7 @@
 import argparse
 
 from trainvitals.pipeline.faults import say
+from trainvitals.report.aggregate.history import History
 from trainvitals.report.read.locate import find_run
 from trainvitals.report.read.reader import read_history
 from trainvitals.report.render import terminal
@@ -17,6 +18,8 @@ def run(args: argparse.Namespace) -> int:
         check_destination(args.html)
     with terminal.progress() as progress:
         history = read_history(root, progress, chart_metrics=args.html is not None)
+    if args.attempt is not None:
+        history = History(root, history.folders, history.problems, args.attempt)
     report = analyse(history)
     if args.json:
         terminal.print_json(report)

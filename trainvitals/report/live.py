@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainvitals.pipeline.events import Event, FindingEvent
+from trainvitals.pipeline.events import Event, FindingEvent, MetricsEvent
 from trainvitals.pipeline.plugins import Run, Sink
 from trainvitals.report.aggregate.history import Folder, History, tightest_forecast
 from trainvitals.report.render.sentences import VERDICT_NAMES, forecast_line, pace_line
@@ -42,10 +42,13 @@ class LiveAnalysis(Sink):
         if not events:
             return
         with self._lock:
-            self._pending += events
+            rows = [event for event in events if isinstance(event, MetricsEvent)]
+            self._pending += [event for event in events if not isinstance(event, MetricsEvent)]
             now = events[-1].time
             if self._next_judgement is None:
                 self._next_judgement = now + _JUDGE_EVERY_S
+            if rows and self._turned_non_finite(rows):
+                self._next_judgement = now
             if now < self._next_judgement:
                 if len(self._pending) >= _MOST_PENDING:
                     self._catch_up()
@@ -70,6 +73,16 @@ class LiveAnalysis(Sink):
         for event in fresh:
             self._publish(event)
         return "\n".join(map(one_line, lines))
+
+    def _turned_non_finite(self, rows: Sequence[Event]) -> bool:
+        """Takes rows in at once, since they can be large, and a NaN should not wait."""
+
+        def lapses() -> int:
+            return sum(len(each.metrics.non_finite) for each in self._folder.processes.values())
+
+        before = lapses()
+        self._folder.extend(rows)
+        return lapses() > before
 
     def _catch_up(self) -> None:
         events, self._pending = self._pending, []

@@ -20,6 +20,7 @@ from trainvitals.pipeline.events import (
     RunEvent,
     kind_of,
 )
+from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.rundir.layout import Attempt, RunRecord
 from trainvitals.report.aggregate.batch_forecast import BatchForecaster
 from trainvitals.report.aggregate.metrics import MetricReadings
@@ -28,6 +29,8 @@ from trainvitals.report.aggregate.step_ledger import StepLedger
 from trainvitals.report.results import BatchForecast
 
 _MOST_FINDING_CODES = 50
+_ENOUGH_BATCHES = 10
+_LONGEST_GUESSED_LEAD_IN_S = 600.0  # a notebook's kernel may be days older than its run
 
 
 class ProcessAttempt:
@@ -39,6 +42,7 @@ class ProcessAttempt:
         self.began = self.latest = first.time
         self.start: RunEvent | None = None
         self.end: RunEvent | None = None
+        self.first_step: int | None = None  # of training
         self.steps = StepLedger(folder.resolution)
         self.gpus: dict[str | int, GpuReadings] = {}
         self.host_readings = HostReadings(folder.resolution)
@@ -60,6 +64,8 @@ class ProcessAttempt:
             if kind in ("gpu", "allocator", "model"):
                 forecast_from.add(event_type)
             if kind == "step":
+                if self.first_step is None:
+                    self.first_step = next((e.step for e in own if e.stage == "train"), None)
                 self.steps.extend(own)
             elif kind == "gpu":
                 self._add_gpu_polls(own)
@@ -123,6 +129,18 @@ class ProcessAttempt:
         return self.latest - self.began
 
     @property
+    def lead_in_s(self) -> float:
+        """The time before the agent started, for imports and for preparing data."""
+        start = self.start
+        if start is None or start.process_start is None:
+            return 0.0
+        if start.lead_in_s is not None:
+            return max(start.lead_in_s, 0.0)
+        earlier = self.folder.processes.get(self.attempt - 1)
+        since = max(start.process_start, earlier.latest if earlier else 0.0)
+        return start.time - since if 0 < start.time - since <= _LONGEST_GUESSED_LEAD_IN_S else 0.0
+
+    @property
     def trained(self) -> bool:
         return self.steps.warm_up_batches > 0
 
@@ -172,11 +190,20 @@ class Folder:
 class History:
     """A run's attempts, arranged for the questions that a report asks."""
 
-    def __init__(self, root: Path, folders: Sequence[Folder], problems: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        root: Path,
+        folders: Sequence[Folder],
+        problems: Sequence[str] = (),
+        attempt: int | None = None,
+    ) -> None:
+        """With `attempt`, all others are left out."""
         self.root = root
         self.folders = folders
         self.problems = list(problems)
         self.processes = [process for folder in folders for process in folder.processes.values()]
+        if attempt is not None:
+            self.processes = _in_attempt(self.processes, attempt)
         self.launches = [process for process in self.processes if process.folder.launcher]
         by_attempt = defaultdict(list)
         for process in sorted(self.processes, key=attrgetter("attempt", "rank")):
@@ -187,8 +214,30 @@ class History:
         self.last = self.attempts[-1] if self.attempts else []
         # A call to test() after fit() is an attempt too, but the report is about the training.
         self.main = trained[-1] if trained else self.last
-        # A rerun with other settings is judged alone; a requeue, with what came before it.
-        self.judged = [ranks for ranks in trained if _settings(ranks) == _settings(self.main)]
+        self.judged = trained[-1:]
+        # A resumed attempt that is too short to judge is judged with what it continues.
+        for earlier in reversed(trained[:-1]):
+            first = self.judged[0]
+            batches = sum(ranks[0].steps.steady().batches for ranks in self.judged)
+            resumed = first[0].first_step and _settings(earlier) == _settings(first)
+            if batches >= _ENOUGH_BATCHES or not resumed:
+                break
+            self.judged.insert(0, earlier)
+
+
+def _in_attempt(processes: Sequence[ProcessAttempt], attempt: int) -> list[ProcessAttempt]:
+    """That attempt's ranks, and the launchers around them."""
+    ranks = [process for process in processes if not process.folder.launcher]
+    chosen = [process for process in ranks or processes if process.attempt == attempt]
+    if not chosen:
+        known = sorted({process.attempt for process in ranks or processes})
+        raise ConfigError(f"this run has no attempt {attempt}; it has {str(known)[1:-1] or 'none'}")
+    return chosen + [
+        launcher
+        for launcher in processes
+        if launcher.folder.launcher
+        and any(launcher.began <= rank.began <= launcher.latest for rank in chosen if ranks)
+    ]
 
 
 def world_size(ranks: Sequence[ProcessAttempt]) -> int:

@@ -7,17 +7,16 @@ from trainvitals.report.aggregate.history import History, ProcessAttempt
 from trainvitals.report.aggregate.step_ledger import pooled
 from trainvitals.report.results import TimeSpent
 
-_LONGEST_LEAD_IN_S = 600.0  # a notebook's kernel may be days older than its run
-
 
 def time_spent(history: History) -> TimeSpent:
     if not any(process.steps.last for process in history.processes):
-        return TimeSpent(wall_s=max(_ranks_s(history), _launchers_s(history)))
+        return TimeSpent(wall_s=job_s(history))
     means = [
         [fmean(column) for column in zip(*map(_parts, ranks), strict=True)]
         for ranks in history.attempts
     ]
     wall, startup, wait, compute, validation, checkpoint = map(sum, zip(*means, strict=True))
+    wall = max(wall, _launchers_s(history))
     blocks = [block for process in history.processes for block in process.steps.blocks.values()]
     return TimeSpent(
         wall_s=wall,
@@ -36,8 +35,8 @@ def _parts(process: ProcessAttempt) -> Sequence[float]:
     accounted = steps.startup_s + steps.evaluation_s + steps.checkpoint_s
     accounted += training.total_s - training.checkpoint_s
     return (
-        max(process.wall_s, accounted),
-        steps.startup_s,
+        process.lead_in_s + max(process.wall_s, accounted),
+        process.lead_in_s + steps.startup_s,
         training.wait_s,
         training.compute_s,
         steps.evaluation_s,
@@ -46,7 +45,7 @@ def _parts(process: ProcessAttempt) -> Sequence[float]:
 
 
 def _ranks_s(history: History) -> float:
-    return sum(max(process.wall_s for process in ranks) for ranks in history.attempts)
+    return sum(max(p.lead_in_s + p.wall_s for p in ranks) for ranks in history.attempts)
 
 
 def _launchers_s(history: History) -> float:
@@ -60,7 +59,4 @@ def _launchers_s(history: History) -> float:
 
 def job_s(history: History) -> float:
     """The time that a scheduler would count, imports before the agent started included."""
-    lead_in_s = 0.0
-    if history.attempts and (start := history.attempts[0][0].start) and start.process_start:
-        lead_in_s = min(max(start.time - start.process_start, 0.0), _LONGEST_LEAD_IN_S)
-    return max(_ranks_s(history) + lead_in_s, _launchers_s(history))
+    return max(_ranks_s(history), _launchers_s(history))

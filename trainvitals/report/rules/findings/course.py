@@ -1,0 +1,109 @@
+"""Findings about what changes in the course of a run: its metrics, and its speed."""
+
+import math
+from collections.abc import Callable
+from itertools import accumulate
+from statistics import median, quantiles
+
+from trainvitals.report.aggregate.step_ledger import Block, pooled
+from trainvitals.report.rules.registry import Found, finding
+from trainvitals.report.rules.summary import RunSummary
+from trainvitals.report.units import duration, one_line
+
+_FEWEST_BLOCKS = 8  # on each side of a slowdown
+_FEWEST_BATCHES = 15
+_SHORTEST_S = 1.0
+_SLOWER = 1.3
+_CLEAR_OF_NOISE = 1.15  # the quick steps after it, over the slow ones before
+
+_PARTS: dict[str, tuple[Callable[[Block], float], str]] = {
+    "data wait": (
+        lambda block: block.wait_s,
+        "Look at the storage, and at what the loader reads from that step on.",
+    ),
+    "compute": (
+        lambda block: block.compute_s,
+        "Look for longer samples, unfrozen layers, a throttled GPU or another job on the node.",
+    ),
+    "checkpoints": (lambda block: block.checkpoint_s, "Look at the disk that they are saved to."),
+    "the time between batches": (
+        lambda block: block.total_s - block.wait_s - block.compute_s - block.checkpoint_s,
+        "Look for a callback or a logger whose work grows.",
+    ),
+}
+
+
+@finding("A metric is not finite")
+def non_finite_metric(run: RunSummary) -> Found | None:
+    """A gradient norm that overflows now and then is how mixed precision works, so it is let be."""
+    lapses = [
+        (name, lapse, "loss" in name.lower())
+        for process in run.history.main
+        for name, lapse in process.metrics.non_finite.items()
+        if not lapse.placeholder and (lapse.lasts or "loss" in name.lower())
+    ]
+    if not lapses:
+        return None
+    name, lapse, is_loss = min(lapses, key=lambda e: (not e[1].lasts, not e[2], e[1].step or 0))
+    at = "" if lapse.step is None else f" at step {lapse.step}"
+    course = "has not recovered" if lapse.lasts else "later recovered"
+    others = len({other for other, _, _ in lapses}) - 1
+    return Found(
+        f'"{one_line(name, 60)}" became {lapse.value}{at}, and {course}.'
+        + f" {others} more did too." * bool(others),
+        "Resume from before that step with a lower learning rate or gradient clipping, and check "
+        "that step's data."
+        if is_loss
+        else "Check how it is computed, for a division by zero or an empty batch.",
+        {"metric": name, "step": lapse.step, "value": lapse.value},
+        "critical" if is_loss and lapse.lasts else "warning",
+    )
+
+
+@finding("Training slowed down")
+def slowdown(run: RunSummary) -> Found | None:
+    if not run.history.main:
+        return None
+    ledger = run.history.main[0].steps
+    keys = sorted(ledger.blocks)
+    blocks = [ledger.blocks[key] for key in keys]
+    if len(blocks) < 2 * _FEWEST_BLOCKS:
+        return None
+    # For each sample where they are counted, since a batch that grows is no slowdown.
+    counted = all(block.samples for block in blocks)
+    times = [block.total_s / (block.samples if counted else block.batches) for block in blocks]
+    split = _best_split([math.log(seconds) for seconds in times])
+    before, after = pooled(blocks[:split]), pooled(blocks[split:])
+    if (
+        min(before.batches, after.batches) < _FEWEST_BATCHES
+        or after.total_s < _SHORTEST_S
+        or median(times[split:]) < _SLOWER * median(times[:split])
+        or median(times[-_FEWEST_BLOCKS:]) < _SLOWER * median(times[:split])
+        or quantiles(times[split:])[0] < _CLEAR_OF_NOISE * quantiles(times[:split])[2]
+    ):
+        return None
+
+    def each(part: str) -> tuple[float, float]:
+        seconds = _PARTS[part][0]
+        return seconds(before) / before.batches, seconds(after) / after.batches
+
+    part = max(_PARTS, key=lambda name: each(name)[1] - each(name)[0])
+    step = keys[split] << ledger.shift
+    return Found(
+        f"From about step {step}, a step takes {duration(after.step_s)} where it took "
+        f"{duration(before.step_s)}. Most of that is {part}, up from {duration(each(part)[0])} to "
+        f"{duration(each(part)[1])}.",
+        _PARTS[part][1],
+        {"step": step, "part": part, "before_s": before.step_s, "after_s": after.step_s},
+    )
+
+
+def _best_split(values: list[float]) -> int:
+    """Where one rise in their level explains the most of the values' spread."""
+    sums, count = [0.0, *accumulate(values)], len(values)
+
+    def rise(at: int) -> float:
+        later, earlier = (sums[-1] - sums[at]) / (count - at), sums[at] / at
+        return (later - earlier) * math.sqrt(at * (count - at))
+
+    return max(range(_FEWEST_BLOCKS, count - _FEWEST_BLOCKS + 1), key=rise)
