@@ -1,7 +1,25 @@
-"""Lightning calls this for every Trainer, through an entry point, so it must stay light."""
+"""Records a script that `trainvitals run` started, with no change to the script.
+
+Lightning imports this for every Trainer, through an entry point, so it must stay light.
+"""
 
 import os
+from collections.abc import Mapping
 from typing import Any
+
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+def with_hooks(environment: Mapping[str, str], *, enabled: bool = True) -> dict[str, str]:
+    """A command's environment, in which each Python runs our `sitecustomize`, or none does."""
+    changed = dict(environment)
+    theirs = changed.pop("PYTHONPATH", "")
+    path = [entry for entry in theirs.split(os.pathsep) if entry != _STARTUP] if theirs else []
+    if enabled:
+        path.insert(0, _STARTUP)
+    if path:
+        changed["PYTHONPATH"] = os.pathsep.join(path)
+    return changed
 
 
 def callbacks() -> list[Any]:
