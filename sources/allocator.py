@@ -3,6 +3,8 @@
 import math
 from typing import Any, get_args
 
+from msgspec.structs import replace
+
 from trainvitals.pipeline.events import AllocatorEvent, Phase, Stage, StepEvent
 from trainvitals.pipeline.plugins import Probe, Run
 from trainvitals.sources.gpu.cuda_state import started_cuda
@@ -30,7 +32,9 @@ class CudaAllocator:
     def limit(self, device: int) -> int:
         cuda = started_cuda()
         total = cuda.get_device_properties(device).total_memory
-        return int(total * cuda.get_per_process_memory_fraction(device))
+        # Some versions of torch make `device` the current one to answer, and leave it so.
+        with cuda.device(device):
+            return int(total * cuda.get_per_process_memory_fraction(device))
 
     def blocks(self, device: int) -> set[tuple[int, int]]:
         """The address and size of each live allocation."""
@@ -107,8 +111,10 @@ class AllocatorSource(Probe):
             return None
         self._stepped |= phase == "optimizer"
         device = self._allocator.current_device() if self._run.device is None else self._run.device
-        return self._read(
-            device,
+        if (event := self._read(device)) is None:
+            return None  # asking more of an unused device could make a context on it
+        return replace(
+            event,
             phase=phase,
             stage=batch.stage,
             samples=batch.samples,
@@ -129,7 +135,7 @@ class AllocatorSource(Probe):
             return max((size for _, size in new), default=None)
         return None
 
-    def _read(self, device: int, **fields: Any) -> AllocatorEvent | None:
+    def _read(self, device: int) -> AllocatorEvent | None:
         statistics = self._allocator.statistics(device)
         allocated = statistics.get("allocated_bytes", {}).get("all", {})
         reserved = statistics.get("reserved_bytes", {}).get("all", {})
@@ -144,5 +150,4 @@ class AllocatorSource(Probe):
             cumulative_bytes=allocated.get("allocated") or None,  # cudaMallocAsync has none
             retries=statistics.get("num_alloc_retries"),
             out_of_memory_errors=statistics.get("num_ooms"),
-            **fields,
         )

@@ -1,3 +1,4 @@
+import contextlib
 import random
 from types import SimpleNamespace
 
@@ -24,6 +25,8 @@ class SimulatedCuda:
         self.live = [(0, 100)]
         self.backend = "native"
         self.snapshots = 0
+        self.current = 1
+        self.asked_of = []
 
     def is_initialized(self):
         return self.initialised
@@ -32,7 +35,13 @@ class SimulatedCuda:
         return len(self.peaks)
 
     def current_device(self):
-        return 1
+        return self.current
+
+    @contextlib.contextmanager
+    def device(self, device):
+        before, self.current = self.current, device
+        yield
+        self.current = before
 
     def get_allocator_backend(self):
         return self.backend
@@ -41,6 +50,8 @@ class SimulatedCuda:
         return SimpleNamespace(total_memory=10_000)
 
     def get_per_process_memory_fraction(self, device):
+        self.current = device  # as the native allocator of torch 2.6 does
+        self.asked_of.append(device)
         return 0.5
 
     def memory_stats_as_nested_dict(self, device):
@@ -120,6 +131,20 @@ def test_the_ranks_own_device_is_read_once_it_is_known(source, run, cuda):
     run._progress.device = 0
     assert [event.index for event in source.poll()] == [0]
     assert source.read(batch_of("val", 1, 1), "end").index == 0
+
+
+def test_reading_another_device_leaves_the_scripts_current_one(source, run, cuda):
+    cuda.current, run._progress.device = 0, 1
+    assert source.wants(batch_of("train", 8, 80))
+    events = [source.read(batch_of("train", 8, 80), phase) for phase in PHASES]
+    assert (events[0].index, events[0].limit_bytes, cuda.current) == (1, 5000, 0)
+
+
+def test_a_device_that_was_never_used_is_asked_nothing_more(source, cuda):
+    cuda.current = 0
+    assert source.wants(batch_of("train", 8, 80))
+    assert source.read(batch_of("train", 8, 80), "start") is None
+    assert (cuda.asked_of, cuda.snapshots) == ([], 0)
 
 
 def test_batches_before_cuda_starts_do_not_use_up_the_schedule(source, cuda):
@@ -217,10 +242,10 @@ def test_the_forecast_batch_fits_on_a_real_gpu(source):
     def train(samples, record):
         def probe(phase):
             if record:
-                forecaster.add(source.probe(phase, "train", samples, 512 * samples))
+                forecaster.add(source.read(batch_of("train", samples, 512 * samples), phase))
 
         inputs = torch.randn(samples, 512, device="cuda")
-        record = record and source.wants("train", samples, 512 * samples)
+        record = record and source.wants(batch_of("train", samples, 512 * samples))
         probe("start")
         optimizer.zero_grad()
         loss = model(inputs).mean()

@@ -125,7 +125,7 @@ class BatchForecaster:
             if known is None or known.local_gradient_bytes is None:
                 self._attempt.model = event
 
-    def result(self) -> BatchForecast | None:
+    def result(self, *, failed: bool = False) -> BatchForecast | None:
         """For the last attempt that trained; None without a whole batch read on a GPU."""
         attempt = self._attempt if self._attempt.index is not None else self._earlier
         if attempt is None or attempt.index is None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import TypeVar
 
-from trainvitals.pipeline.events import Event, GpuEvent, HostEvent
+from trainvitals.pipeline.events import AllocatorEvent, Event, GpuEvent, HostEvent
 from trainvitals.pipeline.figures import figures_of
 from trainvitals.report.aggregate.series import Series
 
@@ -113,6 +113,21 @@ class GpuReadings:
             return self.metered_j
         power_w = self.power_w.mean()
         return None if power_w is None else power_w * self.span_s
+
+
+class AllocatorReadings:
+    """One process's polls of PyTorch's allocator on one GPU."""
+
+    def __init__(self, resolution: int) -> None:
+        self.allocated_bytes = Series(resolution)
+        self.peak_allocated_bytes = Series(resolution)
+        self.reserved_bytes = Series(resolution)
+
+    def add(self, event: AllocatorEvent) -> None:
+        if event.phase is None:  # readings inside batches are few, and not spread evenly
+            self.allocated_bytes.extend([event.time], [event.allocated_bytes])
+            self.peak_allocated_bytes.extend([event.time], [event.peak_allocated_bytes])
+            self.reserved_bytes.extend([event.time], [event.reserved_bytes])
 
 
 class HostReadings:
