@@ -19,5 +19,6 @@ sinks:
     all_ranks: true
     inputs: [step, gpu, host, allocator, model, metrics, health, finding]
   loggers:              # readings beside the loss in the Trainer's own loggers
+  # webhook: {url: "${SLACK_WEBHOOK_URL}"}
   # With the `prometheus` extra:
   # prometheus: {port: 19464, address: 127.0.0.1}

@@ -53,13 +53,21 @@ class StepEvent(Event, tag="step", frozen=True, kw_only=True, gc=False):
     optimizer_s: Annotated[float | None, Figure("optimizer step", "s", "sum")] = None
     # Part of other_s.
     checkpoint_s: Annotated[float | None, Figure("checkpoints", "s", "sum", logged=False)] = None
-    # On the GPU's clock: this batch's start to its end.
+    # On the GPU's clock: this batch's transfer and compute, and all else since the previous one's.
     gpu_busy_s: Annotated[float | None, Figure("GPU time in batches", "s", "sum")] = None
-    # On the GPU's clock: the previous batch's end to this start.
     gpu_idle_s: Annotated[float | None, Figure("GPU time between batches", "s", "sum")] = None
     gpu_util_start_pct: float | None = None
     gpu_util_end_pct: float | None = None
     tokens: Annotated[int | None, Figure("tokens", adds="sum", logged=False)] = None
+    # The part of gpu_idle_s that passed in fetches.
+    gpu_wait_s: Annotated[float | None, Figure("GPU time in fetches", "s", "sum")] = None
+    # Parts of gpu_busy_s. Short batches have the last three only now and then.
+    gpu_transfer_s: float | None = None
+    gpu_forward_s: float | None = None
+    gpu_backward_s: float | None = None
+    gpu_optimizer_s: float | None = None
+    gpu_lead_s: float | None = None  # the furthest that the host ran ahead of the GPU
+    device: str | None = None  # the accelerator, such as cuda:1 or mps
 
     @property
     def wall_s(self) -> float:
@@ -279,6 +287,32 @@ class FindingEvent(Event, tag="finding", frozen=True, kw_only=True):
     origin: str | None = None  # the plugin or program that found it, if the report's rules did not
 
 
+class CostEvent(Event, tag="cost", frozen=True, kw_only=True):
+    """A running total of the time spent on one thing since warm-up, in this attempt.
+
+    The latest event with the same fields, apart from the totals and `reason`, holds.
+    """
+
+    step: int | None = None
+    cause: str
+    stage: Stage | None = None
+    name: str | None = None  # of a callback's hook or a logger's method, with its class
+    inside: str | None = None  # the Recorder's activity whose time also holds this
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    seconds: float
+    count: int | None = None  # how often it happened, where it was timed exactly
+    samples: int | None = None  # how often it was seen, where stacks were sampled
+    reason: str | None = None  # for the latest recompilation
+
+
+class HyperparametersEvent(Event, tag="hyperparameters", frozen=True, kw_only=True):
+    """Settings of the run, with secrets masked. Later ones add to earlier ones."""
+
+    values: dict[str, Scalar]
+
+
 class RunEvent(Event, tag="run", frozen=True, kw_only=True):
     """The start or the end of an attempt. An attempt that was killed outright has no end."""
 
@@ -313,6 +347,8 @@ BUILT_IN_EVENTS: tuple[type[Event], ...] = (
     MetricsEvent,
     HealthEvent,
     FindingEvent,
+    CostEvent,
+    HyperparametersEvent,
     RunEvent,
 )
 

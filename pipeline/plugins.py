@@ -19,6 +19,8 @@ class Progress:
     step: int | None = None
     device: int | None = None
     last_batch: StepEvent | None = None
+    accelerator: str | None = None
+    gpu_times: tuple[float, float, float] | None = None
     thread_id: int | None = None
     activity: Callable[[], tuple[str | None, str]] | None = None
     gpus: dict[int, tuple[GpuEvent, float]] = field(default_factory=dict)  # with when it expires
@@ -71,6 +73,11 @@ class Run:
         """What that thread is doing now: its stage, and the Recorder's activity or phase."""
         read = self._progress.activity
         return None if read is None else read()
+
+    @property
+    def gpu_times(self) -> tuple[float, float, float] | None:
+        """Training so far on the GPU's clock: in all, in fetches, and while the host waited too."""
+        return self._progress.gpu_times
 
     @property
     def gpu(self) -> GpuEvent | None:

@@ -42,9 +42,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch, request):
+def in_scratch_folder(tmp_path, monkeypatch, request, tmp_path_factory):
     """Whatever a test writes to a default place lands in its own folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     checkout = str(request.config.rootpath)
     monkeypatch.setenv(
         "PYTHONPATH", os.pathsep.join(filter(None, [checkout, os.getenv("PYTHONPATH")]))

@@ -12,11 +12,14 @@ _HOMES = {
     "Agent": "agent",
     "AllocatorEvent": "pipeline.events",
     "ConfigError": "pipeline.faults",
+    "CostEvent": "pipeline.events",
     "Event": "pipeline.events",
     "FindingEvent": "pipeline.events",
     "GpuEvent": "pipeline.events",
     "HealthEvent": "pipeline.events",
     "HostEvent": "pipeline.events",
+    "HyperparametersEvent": "pipeline.events",
+    "LoadedRun": "report.loaded",
     "LoaderEvent": "pipeline.events",
     "MetricsEvent": "pipeline.events",
     "ModelEvent": "pipeline.events",
@@ -31,6 +34,7 @@ _HOMES = {
     "VitalsLogger": "logger.csv_logger",
     "VitalsMonitor": "integrations.lightning.monitor",
     "get_model_size_mb": "sources.model.source",
+    "load": "report.loaded",
     "model_size": "sources.model.source",
 }
 
@@ -38,11 +42,14 @@ __all__ = [
     "Agent",
     "AllocatorEvent",
     "ConfigError",
+    "CostEvent",
     "Event",
     "FindingEvent",
     "GpuEvent",
     "HealthEvent",
     "HostEvent",
+    "HyperparametersEvent",
+    "LoadedRun",
     "LoaderEvent",
     "MetricsEvent",
     "ModelEvent",
@@ -57,6 +64,7 @@ __all__ = [
     "VitalsLogger",
     "VitalsMonitor",
     "get_model_size_mb",
+    "load",
     "model_size",
 ]
 
@@ -66,11 +74,13 @@ if TYPE_CHECKING:
     from trainvitals.logger.csv_logger import VitalsLogger
     from trainvitals.pipeline.events import (
         AllocatorEvent,
+        CostEvent,
         Event,
         FindingEvent,
         GpuEvent,
         HealthEvent,
         HostEvent,
+        HyperparametersEvent,
         LoaderEvent,
         MetricsEvent,
         ModelEvent,
@@ -80,6 +90,7 @@ if TYPE_CHECKING:
     from trainvitals.pipeline.faults import ConfigError
     from trainvitals.pipeline.plugins import Probe, Run, Sink, Source
     from trainvitals.placement import TrainerInfo
+    from trainvitals.report.loaded import LoadedRun, load
     from trainvitals.sources.model.source import get_model_size_mb, model_size
     from trainvitals.sources.training.recorder import Recorder
 else:

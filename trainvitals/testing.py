@@ -79,6 +79,8 @@ def sample_events() -> list[Event]:
         kinds.FindingEvent(
             code="starved", severity="warning", message=_AWKWARD_TEXT, evidence={"share": 0.6}
         ),
+        kinds.CostEvent(cause="callback", name=_AWKWARD_TEXT, seconds=1.5, count=3),
+        kinds.HyperparametersEvent(values={"lr": 0.1, _AWKWARD_TEXT: _AWKWARD_TEXT}),
         kinds.HealthEvent(sink="csv", written=14, dropped=0, errors=0),
         kinds.RunEvent(phase="end", step=1, status="completed"),
     ]

@@ -11,12 +11,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
 from msgspec.structs import replace
 
-from trainvitals.pipeline.events import LoaderEvent, Phase, Stage, StepEvent
+from trainvitals.pipeline.events import HyperparametersEvent, LoaderEvent, Phase, Stage, StepEvent
 from trainvitals.pipeline.plugins import Probe, Run
 from trainvitals.pipeline.runtime import Runtime
 from trainvitals.sources.training.batch_shape import batch_size
 from trainvitals.sources.training.gpu_clock import GpuClock, training_device
 from trainvitals.sources.training.host_clock import HostClock, OpenBatch
+from trainvitals.sources.training.hyperparameters import flat_settings
 from trainvitals.sources.training.loader_settings import loader_settings
 from trainvitals.sources.training.logged_values import MetricsLog
 
@@ -246,6 +247,12 @@ class Recorder:
         elif progress.last_batch is None and self._clock.batch is None and type(step) is int:
             progress.step = step  # with no batches to count, these steps are the x-axis
         self._metrics.log(values, step, block)
+
+    @_never_raises
+    def log_hyperparameters(self, settings: Any) -> None:
+        """Records a mapping, a Namespace or a dataclass of settings. Secrets are masked."""
+        if self._run.rank == 0 and (values := flat_settings(settings)):
+            self._runtime.publish(HyperparametersEvent(values=values))
 
     @_never_raises
     def watch(self, model: Any, optimizers: Sequence[Any] = ()) -> None:

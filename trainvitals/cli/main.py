@@ -47,13 +47,38 @@ def _parser() -> argparse.ArgumentParser:
     validate.add_argument("config", help="a YAML file, or the name of a shipped one")
 
     report = command("report", "say what happened in a run, and what to change")
-    report.add_argument("dir", type=Path, help="the run directory")
+    report.add_argument("dir", type=Path, nargs="?", help="the run directory, or a folder above it")
+    report.add_argument("--job", metavar="ID", help="the run of this Slurm job, below dir or here")
+    report.add_argument(
+        "--request",
+        action="store_true",
+        help="also print #SBATCH lines and a paragraph for a paper, as under Slurm",
+    )
     report.add_argument("--attempt", type=int, metavar="N", help="one attempt, counted from 0")
     report.add_argument("--json", action="store_true", help="print JSON")
     report.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")
 
+    listing = command("list", "show the runs below a folder, and what became of each")
+    listing.add_argument(
+        "dir", type=Path, nargs="?", default=Path(), help="where to look (default: here)"
+    )
+    listing.add_argument("--json", action="store_true", help="print JSON")
+
     compare = command("compare", "show runs side by side")
-    compare.add_argument("dirs", type=Path, nargs="+", metavar="dir", help="two or more runs")
+    compare.add_argument(
+        "dirs", type=Path, nargs="+", metavar="dir", help="two or more runs, or a folder of them"
+    )
+    compare.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write a page with shared charts"
+    )
+    compare.add_argument(
+        "--sort", metavar="COLUMN", help="one row a run, ordered by speed, a setting or a metric"
+    )
+    compare.add_argument(
+        "--fail-if-slower",
+        metavar="PERCENT",
+        help="exit with 1 if a run is this much slower than the first, or 2 if that is unclear",
+    )
     compare.add_argument("--json", action="store_true", help="print JSON")
 
     top = command("top", "follow a run live, from any machine that sees its folder")

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         for problem in report.problems:
             say(problem)
     else:
-        print_report(report, terminal.console())
+        print_report(report, terminal.console(), request=args.request)
     if args.html:
         write_page(args.html, report, history)
         say(f"wrote {args.html}")

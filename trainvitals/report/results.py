@@ -63,6 +63,19 @@ class AttemptSummary(msgspec.Struct, kw_only=True):
     first_step: int | None
     last_step: int | None
     ending: str  # running, completed, failed, killed, requeued, cancelled or timed_out
+    cause: Cause | None = None
+
+
+class Goodput(msgspec.Struct, kw_only=True):
+    """Where the allocation's time went, over all attempts. The parts add up to `allocated_s`."""
+
+    allocated_s: Annotated[float, Figure("allocation", "s", "sum")]
+    kept_s: Annotated[float, Figure("steps that were kept", "s", "part")]
+    repeated_s: Annotated[float, Figure("steps repeated after a restart", "s", "part")]
+    startup_s: Annotated[float, Figure("start-up", "s", "part")]
+    checkpoint_s: Annotated[float | None, Figure("checkpoints", "s", "part")]
+    validation_s: Annotated[float | None, Figure("validation", "s", "part")]
+    other_s: Annotated[float, Figure("other", "s", "part")]
 
 
 class TimeSpent(msgspec.Struct, kw_only=True):
@@ -224,4 +237,5 @@ class Report(msgspec.Struct, kw_only=True):
     mfu: Annotated[float | None, Figure("MFU", "frac")] = None
     history: list[AttemptSummary] = []
     goodput_frac: Annotated[float | None, Figure("goodput", "frac")] = None
+    goodput: Goodput | None = None
     hyperparameters: dict[str, Scalar] = {}

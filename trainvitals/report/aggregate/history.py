@@ -15,9 +15,11 @@ from trainvitals.pipeline.events import (
     FindingEvent,
     GpuEvent,
     HealthEvent,
+    HyperparametersEvent,
     LoaderEvent,
     ModelEvent,
     RunEvent,
+    Scalar,
     kind_of,
 )
 from trainvitals.pipeline.faults import ConfigError
@@ -29,6 +31,7 @@ from trainvitals.report.aggregate.step_ledger import StepLedger
 from trainvitals.report.results import BatchForecast
 
 _MOST_FINDING_CODES = 50
+_MOST_HYPERPARAMETERS = 500
 _ENOUGH_BATCHES = 10
 _LONGEST_GUESSED_LEAD_IN_S = 600.0  # a notebook's kernel may be days older than its run
 
@@ -50,6 +53,7 @@ class ProcessAttempt:
         self.forecaster = BatchForecaster()
         self.loader: LoaderEvent | None = None
         self.model: ModelEvent | None = None
+        self.hyperparameters: dict[str, Scalar] = {}
         self.dropped: dict[str, int] = {}
         self.findings: dict[tuple[str | None, str], FindingEvent] = {}
 
@@ -73,7 +77,7 @@ class ProcessAttempt:
                 self.host_readings.extend(own)
             elif kind == "metrics":
                 self.metrics.extend(own)
-            elif kind in ("run", "loader", "model", "health", "finding"):
+            elif kind in ("run", "loader", "model", "health", "finding", "hyperparameters"):
                 for event in own:
                     self._add_fact(event)
         if forecast_from:
@@ -102,6 +106,8 @@ class ProcessAttempt:
                 known = {k: v for k, v in msgspec.structs.asdict(event).items() if v is not None}
                 earlier = self.model if self.model and self.model.name == event.name else event
                 self.model = msgspec.structs.replace(earlier, **known)
+            case HyperparametersEvent() if len(self.hyperparameters) < _MOST_HYPERPARAMETERS:
+                self.hyperparameters |= event.values
             case HealthEvent(sink=str(sink)):
                 self.dropped[sink] = event.dropped or 0
             case FindingEvent():
@@ -176,7 +182,11 @@ class Folder:
     resolution: int = 64
     chart_metrics: bool = False
     live: bool = False
+    path: Path | None = None
     record: RunRecord | None = None
+    # By attempt: a stack file's text, and when it was written.
+    dumps: dict[int, tuple[str, float]] = field(default_factory=dict)
+    job_stopped: str | None = None  # why Slurm says that the last attempt's job was stopped
     processes: dict[int, ProcessAttempt] = field(default_factory=dict)
 
     def extend(self, events: Sequence[Event]) -> None:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainvitals.pipeline.events import Scalar
 from trainvitals.report.aggregate.history import (
     History,
     ProcessAttempt,
     tightest_forecast,
     world_size,
 )
+from trainvitals.report.aggregate.hyperparameters import hyperparameters
 from trainvitals.report.aggregate.pace import Pace
 from trainvitals.report.aggregate.readings import summed
 from trainvitals.report.aggregate.step_ledger import Block
@@ -76,12 +78,19 @@ def analyse(history: History) -> Report:
         request=next_request(history, hardware, ending.status, post_mortem, advised_workers),
         paper_paragraph=paper_paragraph(history, hardware, model, time.wall_s),
         problems=history.problems,
+        hyperparameters=_hyperparameters(history),
     )
 
 
 def read_report(folder: Path, progress: OnProgress | None = None) -> Report:
     """The report on the run in or below `folder`."""
     return analyse(read_history(find_run(folder), progress))
+
+
+def _hyperparameters(history: History) -> dict[str, Scalar]:
+    for first in history.main or history.launches[-1:]:
+        return hyperparameters(first.record.command if first.record else [], first.hyperparameters)
+    return {}
 
 
 def _batch_size(ranks: Sequence[ProcessAttempt]) -> int | None:
