@@ -1,37 +1,81 @@
 """Work that waits for the GPU to pass a marker, without ever making the host wait for it."""
 
+import ctypes
+import os
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 _MOST_WAITING = 512
 _DRAIN_S = 3.0
 
+# Destroying a CUDA event aborts a forked process, such as a loader's worker. So whatever holds one
+# is listed here, out of the garbage collector's reach, until it has let go of them all.
+holding_markers: set[object] = set()
+
+if hasattr(os, "register_at_fork"):  # a child that exits normally would empty the set
+    os.register_at_fork(
+        after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(holding_markers))
+    )
+
+
+class _KnowsTrainingThread(Protocol):
+    @property
+    def thread_id(self) -> int | None: ...
+
 
 def capturing_graph() -> bool:
     """While a CUDA graph is captured, markers may be neither recorded nor queried."""
-    cuda = sys.modules["torch"].cuda
-    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
 class GpuQueue:
-    """A queue of callbacks, run in order by its callers: our own threads could break a capture."""
+    """A queue of callbacks, which the training thread runs in order as the GPU catches up.
 
-    def __init__(self) -> None:
+    Other threads may add to it, but never query a marker: that could break a graph capture, which
+    only the training thread can see. Until a batch has begun, any caller counts as that thread.
+    """
+
+    def __init__(self, run: _KnowsTrainingThread | None = None) -> None:
         self.waiting: deque[tuple[Any, Callable[[bool], None]]] = deque()
+        self._run = run
         self._lock = threading.RLock()
+
+    def on_training_thread(self) -> bool:
+        return self._run is None or self._run.thread_id in (threading.get_ident(), None)
 
     def add(self, marker: Any, callback: Callable[[bool], None]) -> None:
         """`callback` is told whether the GPU passed `marker`. None only keeps its place in line."""
-        self.waiting.append((marker, callback))
-        self.poll()
-        self._give_up(_MOST_WAITING)
+        with self._lock:
+            holding_markers.add(self)
+            self.waiting.append((marker, callback))
+            self.poll()
+            if len(self.waiting) > _MOST_WAITING:
+                self._give_up(_MOST_WAITING)
 
     def poll(self) -> None:
-        if not self.waiting or capturing_graph():
+        if self.waiting and self.on_training_thread():
+            self._run_passed()
+
+    def drain(self) -> None:
+        """For `flush`, which may wait a little."""
+        if self.on_training_thread():
+            self._wait()
+
+    def close(self) -> None:
+        """Training is over, so whichever thread closes the run may collect what is left."""
+        try:
+            self._wait()
+        finally:
+            self._give_up(0)
+            holding_markers.discard(self)
+
+    def _run_passed(self) -> None:
+        if capturing_graph():
             return
         with self._lock:
             while self.waiting:
@@ -45,19 +89,13 @@ class GpuQueue:
                 self.waiting.popleft()
                 callback(passed)
 
-    def drain(self) -> None:
-        """For `flush` and `close`, which may wait a little."""
+    def _wait(self) -> None:
         deadline = time.monotonic() + _DRAIN_S
-        self.poll()
-        while self.waiting and time.monotonic() < deadline and not capturing_graph():
+        while self.waiting and not capturing_graph():
+            self._run_passed()
+            if not self.waiting or time.monotonic() >= deadline:
+                return
             time.sleep(0.001)
-            self.poll()
-
-    def close(self) -> None:
-        try:
-            self.drain()
-        finally:
-            self._give_up(0)
 
     def _give_up(self, keep: int) -> None:
         with self._lock:
