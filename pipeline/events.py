@@ -59,6 +59,7 @@ class StepEvent(Event, tag="step", frozen=True, kw_only=True, gc=False):
     gpu_util_start_pct: float | None = None
     gpu_util_end_pct: float | None = None
     tokens: Annotated[int | None, Figure("tokens", adds="sum", logged=False)] = None
+    padding: Annotated[int | None, Figure("padding positions", adds="sum", logged=False)] = None
     # The part of gpu_idle_s that passed in fetches.
     gpu_wait_s: Annotated[float | None, Figure("GPU time in fetches", "s", "sum")] = None
     # Parts of gpu_busy_s. Short batches have the last three only now and then.
@@ -87,6 +88,7 @@ class LoaderEvent(Event, tag="loader", frozen=True, kw_only=True):
     persistent_workers: bool | None = None
     pin_memory: bool | None = None
     prefetch_factor: int | None = None
+    framework: str | None = None  # whose words advice is given in, such as "huggingface"
 
 
 class GpuEvent(Event, tag="gpu", frozen=True, kw_only=True):
@@ -161,6 +163,8 @@ class GpuEvent(Event, tag="gpu", frozen=True, kw_only=True):
             logged=False,
         ),
     ] = None
+    default_power_limit_w: float | None = None  # the board's own, before anyone changed it
+    assumed: bool | None = None  # true while nothing shows that this GPU is the job's
 
 
 class HostEvent(Event, tag="host", frozen=True, kw_only=True):
@@ -225,6 +229,8 @@ class AllocatorEvent(Event, tag="allocator", frozen=True, kw_only=True):
     stage: Stage | None = None
     samples: int | None = None
     elements: int | None = None
+    released_bytes: int | None = None  # all that the cache ever gave back to the driver
+    cudnn_benchmark: bool | None = None  # at `start`: whether cuDNN tries out its algorithms
 
 
 class ModelEvent(Event, tag="model", frozen=True, kw_only=True):
@@ -248,6 +254,10 @@ class ModelEvent(Event, tag="model", frozen=True, kw_only=True):
     sharding: str | None = None
     lazy_parameters: int | None = None  # tensors with no shape yet, which the counts leave out
     meta_parameters: int | None = None  # tensors that have a shape and no storage
+    flops_per_sample: float | None = None  # forward and backward
+    flops_per_token: float | None = None
+    peak_flops: float | None = None  # of this rank's device, in a second
+    flops_note: str | None = None  # why there is no count
 
 
 class MetricsEvent(Event, tag="metrics", frozen=True, kw_only=True, gc=False):

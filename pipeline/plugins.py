@@ -150,3 +150,6 @@ class Probe(Source):
     def read(self, batch: StepEvent, phase: Phase) -> Event | None:
         """Takes a reading at a wanted batch's start, after each of its phases, and at its end."""
         return None
+
+    def abandon(self, batch: StepEvent) -> None:
+        """Is told that a wanted batch was cut short, so that no `end` reading follows."""

@@ -6,7 +6,7 @@ from trainvitals.pipeline.events import LoaderEvent, Stage
 
 
 def loader_settings(
-    loader: Any, stage: Stage, index: int | None, batches: int | None
+    loader: Any, stage: Stage, index: int | None, batches: int | None, framework: str | None
 ) -> LoaderEvent | None:
     """None unless it is like a DataLoader. The event has no time, so that two can be compared."""
     loader = getattr(loader, "_dataloader", loader)  # Fabric's wrapper
@@ -21,6 +21,7 @@ def loader_settings(
         batch_size=_setting(loader, "batch_size", int) or _setting(sampler, "batch_size", int),
         batches=batches,
         workers=workers,
+        framework=framework,
         persistent_workers=_setting(loader, "persistent_workers", bool),
         pin_memory=_setting(loader, "pin_memory", bool),
         prefetch_factor=_setting(loader, "prefetch_factor", int),

@@ -222,6 +222,8 @@ class Recorder:
         if batch is None:
             return None
         if not completed:
+            for probe in batch.probes:
+                self._ask(probe, probe[1].abandon, batch.event)
             clock.drop_batch(batch)
             return None
         if batch.probes:
@@ -272,9 +274,10 @@ class Recorder:
         index: int | None = None,
         *,
         batches: int | None = None,
+        framework: str | None = None,
     ) -> None:
         """Records a loader's settings, if they have changed. The loader is never called."""
-        event = loader_settings(loader, _stage(stage), index, batches)
+        event = loader_settings(loader, _stage(stage), index, batches, framework)
         self._batch_sizes[stage, index] = event.batch_size if event else None
         if event is not None and self._loaders.get((stage, index)) != event:
             self._loaders[stage, index] = event

@@ -37,17 +37,27 @@ def _parser() -> argparse.ArgumentParser:
     demo = command("demo", "train a small model that is starved for data, then fix it")
     demo.add_argument("--dir", help="where to put the two runs (default: vitals/demo)")
 
-    usage = "%(prog)s [-c CONFIG] [--dir DIR] -- CMD ..."
+    usage = "%(prog)s [-c CONFIG] [--dir DIR] [--no-hooks] -- CMD ..."
     run = command("run", "watch any command, with no change to its code", usage)
     run.add_argument("-c", "--config", help="a YAML file, or the name of a shipped one")
     run.add_argument("--dir", help="the run directory (default: a new folder in vitals/)")
+    run.add_argument(
+        "--no-hooks",
+        action="store_true",
+        help="do not hook torch: record steps only under Lightning, a monitor or an Agent",
+    )
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD", help="what to run")
 
     validate = command("validate", "check a configuration and print its wiring")
     validate.add_argument("config", help="a YAML file, or the name of a shipped one")
 
     report = command("report", "say what happened in a run, and what to change")
-    report.add_argument("dir", type=Path, nargs="?", help="the run directory, or a folder above it")
+    report.add_argument(
+        "dir",
+        type=Path,
+        nargs="?",
+        help="a run directory, a folder above one, or a torch.profiler trace",
+    )
     report.add_argument("--job", metavar="ID", help="the run of this Slurm job, below dir or here")
     report.add_argument(
         "--request",

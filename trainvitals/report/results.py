@@ -235,6 +235,7 @@ class Report(msgspec.Struct, kw_only=True):
     tokens_per_s: Annotated[float | None, Figure("tokens/s")] = None
     padding_frac: Annotated[float | None, Figure("padding", "frac")] = None
     mfu: Annotated[float | None, Figure("MFU", "frac")] = None
+    mfu_note: str | None = None  # why `mfu` is absent
     history: list[AttemptSummary] = []
     goodput_frac: Annotated[float | None, Figure("goodput", "frac")] = None
     goodput: Goodput | None = None

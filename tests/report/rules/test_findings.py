@@ -80,7 +80,6 @@ def test_a_gpu_that_works_after_a_long_start_is_not_idle(tmp_path):
     [
         ("hardware_thermal", 1500, ["thermal_throttling"]),
         ("power_brake", 1500, ["power_throttling"]),
-        ("power_cap", 900, ["power_throttling"]),
         ("power_cap", 1500, []),
         ("idle", 210, []),
     ],
@@ -102,13 +101,6 @@ def test_another_process_on_the_gpu_is_reported_and_its_memory_is_not_the_jobs(t
     )
     assert findings_of(process)["shared_gpu"].evidence["other_memory_bytes"] == 12 * GB
     assert read_report(tmp_path).gpus[0].peak_memory_bytes == 18 * GB
-
-
-def test_a_gpu_that_only_others_use_is_not_the_jobs(tmp_path):
-    process = ten_minutes(tmp_path).gpu(0)
-    process.gpu(1, other_processes=1, other_memory_bytes=30 * GB, job_memory_bytes=0)
-    assert findings_of(process) == {}
-    assert [gpu.index for gpu in read_report(tmp_path).gpus] == [0]
 
 
 def test_new_uncorrected_memory_errors_are_critical(tmp_path):

@@ -26,7 +26,7 @@ from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.rundir.layout import Attempt, RunRecord
 from trainvitals.report.aggregate.batch_forecast import BatchForecaster
 from trainvitals.report.aggregate.metrics import MetricReadings
-from trainvitals.report.aggregate.readings import GpuReadings, HostReadings
+from trainvitals.report.aggregate.readings import AllocatorReadings, GpuReadings, HostReadings
 from trainvitals.report.aggregate.step_ledger import StepLedger
 from trainvitals.report.results import BatchForecast
 
@@ -48,6 +48,9 @@ class ProcessAttempt:
         self.first_step: int | None = None  # of training
         self.steps = StepLedger(folder.resolution)
         self.gpus: dict[str | int, GpuReadings] = {}
+        self.allocators: defaultdict[int, AllocatorReadings] = defaultdict(
+            lambda: AllocatorReadings(folder.resolution)
+        )
         self.host_readings = HostReadings(folder.resolution)
         self.metrics = MetricReadings(folder.resolution if folder.chart_metrics else None)
         self.forecaster = BatchForecaster()
@@ -73,6 +76,9 @@ class ProcessAttempt:
                 self.steps.extend(own)
             elif kind == "gpu":
                 self._add_gpu_polls(own)
+            elif kind == "allocator":
+                for event in own:
+                    self.allocators[event.index].add(event)
             elif kind == "host":
                 self.host_readings.extend(own)
             elif kind == "metrics":
@@ -257,7 +263,11 @@ def world_size(ranks: Sequence[ProcessAttempt]) -> int:
 
 def tightest_forecast(ranks: Sequence[ProcessAttempt]) -> BatchForecast | None:
     """The batch must fit on every rank."""
-    forecasts = [forecast for process in ranks if (forecast := process.forecaster.result())]
+    forecasts = [
+        forecast
+        for process in ranks
+        if (forecast := process.forecaster.result(failed=process.status == "failed"))
+    ]
     return min(forecasts, key=lambda forecast: forecast.max_batch_size, default=None)
 
 
