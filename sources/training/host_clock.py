@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from trainvitals.pipeline.events import Stage, StepEvent
 from trainvitals.sources.training.batch_shape import is_index
-from trainvitals.sources.training.gpu_clock import GpuClock
+from trainvitals.sources.training.gpu_timer import GpuTimer, GpuTimes
 
 Times = list[float]  # seconds, in the order of _NAMES; 0 for what was never entered
 
@@ -38,7 +38,7 @@ _PHASES = _Slots((name, _NAMES.index(name)) for name in _NAMES[_OTHER:])
 class OpenBatch:
     """A batch that has begun and is not yet published."""
 
-    __slots__ = ("depth", "event", "outer", "phases_mixed", "probes", "stretches", "times")
+    __slots__ = ("depth", "event", "gpu_times", "outer", "phases_mixed", "probes", "times")
 
     event: StepEvent  # without its times
     times: Times
@@ -46,7 +46,7 @@ class OpenBatch:
     outer: "OpenBatch | None"  # the batch that this one interrupts
     phases_mixed: bool
     probes: list[Any]
-    stretches: list[Any]  # of work on the GPU
+    gpu_times: GpuTimes | None
 
 
 class OpenLoop:
@@ -67,10 +67,11 @@ class HostClock:
     def __init__(self, publish: Callable[[StepEvent], None]) -> None:
         self.batch: OpenBatch | None = None
         self.loops: list[OpenLoop] = []
-        self.gpu: GpuClock | None = None
+        self.gpu: GpuTimer | None = None
         self._publish = publish
         self._between = self._times = [0.0] * 9  # the next batch takes this over
         self._waits: dict[str, Times] = {}  # by stage, so that none pays for another's loader
+        self._wait_stage: str | None = None
         self._slot = _OTHER
         self._since = perf_counter()
         self._stack: list[tuple[Times, int]] = []
@@ -90,8 +91,7 @@ class HostClock:
             if batch is None or stage not in (None, batch.event.stage):
                 stage = stage or (self.loops[-1].stage if self.loops else "")
                 times = self._waits.get(stage) or self._waits.setdefault(stage, [0.0] * 9)
-        elif slot == _TRANSFER and self.gpu is not None:
-            self.gpu.start()  # augmentation on the GPU, in the transfer hooks, is not idling
+            self._wait_stage = stage
         self._enter(times, slot)
 
     def end(self, activity: str) -> None:
@@ -103,6 +103,8 @@ class HostClock:
         inner = self.batch or (self.loops[-1] if self.loops else None)
         if depth > (-1 if inner is None else inner.depth):
             self._leave(depth)
+            if self.gpu is not None:
+                self._tell_gpu(self.gpu)
 
     def switch(self, phase: str) -> str | None:
         """Returns the phase that ends, or None if no batch is the innermost activity."""
@@ -115,36 +117,41 @@ class HostClock:
         # As with LBFGS: the optimizer ran a forward pass that nobody announced.
         if ended == _OPTIMIZER and slot == _BACKWARD:
             batch.phases_mixed = True
+        if self.gpu is not None:
+            self._tell_gpu(self.gpu)
         return _NAMES[ended]
 
     def begin_loop(self, stage: Stage) -> None:
-        self.loops.append(OpenLoop(stage, len(self._stack), self._suspend()))
+        self.loops.append(OpenLoop(stage, len(self._stack), self.batch))
+        self.batch = None
         self._enter(self._between, _OTHER)
 
     def end_loop(self) -> None:
         """Its closing work belongs to its last batch, and not to the next training batch."""
         loop = self.loops.pop()
         self._leave(loop.depth)
+        self.batch = loop.outer
+        if self.gpu is not None:
+            self._tell_gpu(self.gpu)
         if self._held is not None:
             event, batch = self._held
+            if self.gpu is not None and batch.gpu_times is not None:
+                self.gpu.end_loop(event.stage, batch.gpu_times)
             between = self._between
             other_s = (event.other_s or 0.0) + between[_OTHER] + between[_CALLBACK]
             between[_OTHER] = between[_CALLBACK] = 0.0
             self._held = replace(event, time=time.time(), other_s=round(other_s, 7)), batch
             self.release()
-        self._resume(loop.outer)
 
     def begin_batch(self, event: StepEvent, phase: str, data: Any, probes: list[Any]) -> None:
         slot, between, waits = _PHASES[phase], self._between, self._waits
         if self._held is not None:
             self.release()
         batch = OpenBatch()
-        batch.outer = self.batch and self._suspend()
+        batch.outer = self.batch
         batch.event, batch.depth, batch.probes = event, len(self._stack), probes
-        batch.phases_mixed, batch.stretches = False, []
+        batch.phases_mixed, batch.gpu_times = False, None
         self.batch = batch
-        if self.gpu is not None:
-            self.gpu.start()
         times = batch.times = [0.0] * 9
         self._enter(times, slot)
         times[:], between[:] = between, [0.0] * 9
@@ -156,7 +163,10 @@ class HostClock:
 
     def end_batch(self, batch: OpenBatch, gpu_util_pct: float | None) -> StepEvent:
         self._leave(batch.depth)
-        self._suspend()
+        self.batch = batch.outer
+        if self.gpu is not None:
+            self._tell_gpu(self.gpu)
+            batch.gpu_times = self.gpu.end_batch(batch.event.stage)
         wait, transfer, checkpoint, callback, other, rest, forward, backward, optimizer = (
             batch.times
         )
@@ -180,8 +190,6 @@ class HostClock:
         self._held = event, batch
         if event.stage == "train" or not self.loops or self.loops[-1].stage != event.stage:
             self.release()
-        if batch.outer is not None:
-            self._resume(batch.outer)
         return event
 
     def has_computed(self, batch: OpenBatch) -> bool:
@@ -192,18 +200,19 @@ class HostClock:
     def drop_batch(self, batch: OpenBatch) -> None:
         """Forgets a batch that was skipped or cut short. The next one gets its time."""
         self._leave(batch.depth)
-        self._suspend()
+        self.batch = batch.outer
+        if self.gpu is not None:
+            self._tell_gpu(self.gpu)
         self._waits.setdefault(batch.event.stage, [0.0] * 9)[_WAIT] += batch.times[_WAIT]
         self._between[_OTHER] += sum(batch.times[_WAIT + 1 :])
-        self._resume(batch.outer)
 
     def release(self) -> None:
         """Publishes the batch that was held back for its loop's closing work."""
         held, self._held = self._held, None
         if held is not None:
             event, batch = held
-            if self.gpu is not None and batch.stretches:
-                self.gpu.finish(event, batch.stretches)
+            if self.gpu is not None and batch.gpu_times is not None:
+                self.gpu.publish(event, batch.gpu_times)
             else:
                 self._publish(event)
 
@@ -212,6 +221,8 @@ class HostClock:
         self._times[self._slot] += now - self._since
         self._stack.append((self._times, self._slot))
         self._times, self._slot, self._since = times, slot, now
+        if self.gpu is not None:
+            self._tell_gpu(self.gpu)
 
     def _leave(self, depth: int) -> None:
         """Goes back to the activity that was innermost at `depth`."""
@@ -220,13 +231,6 @@ class HostClock:
         (self._times, self._slot), self._since = self._stack[depth], now
         del self._stack[depth:]
 
-    def _suspend(self) -> OpenBatch | None:
-        batch, self.batch = self.batch, None
-        if self.gpu is not None and batch is not None:
-            batch.stretches.append(self.gpu.pause())
-        return batch
-
-    def _resume(self, batch: OpenBatch | None) -> None:
-        self.batch = batch
-        if self.gpu is not None and batch is not None:
-            self.gpu.start()
+    def _tell_gpu(self, gpu: GpuTimer) -> None:
+        stage = self.batch.event.stage if self.batch else self.loops[-1].stage if self.loops else ""
+        gpu.follow(_NAMES[self._slot], (self._slot == _WAIT and self._wait_stage) or stage)

@@ -15,11 +15,14 @@ from trainvitals.pipeline.events import HyperparametersEvent, LoaderEvent, Phase
 from trainvitals.pipeline.plugins import Probe, Run
 from trainvitals.pipeline.runtime import Runtime
 from trainvitals.sources.training.batch_shape import batch_size
-from trainvitals.sources.training.gpu_clock import GpuClock, training_device
+from trainvitals.sources.training.device import cuda_index, training_device
+from trainvitals.sources.training.gpu_queue import GpuQueue
+from trainvitals.sources.training.gpu_timer import GpuTimer
 from trainvitals.sources.training.host_clock import HostClock, OpenBatch
 from trainvitals.sources.training.hyperparameters import flat_settings
 from trainvitals.sources.training.loader_settings import loader_settings
 from trainvitals.sources.training.logged_values import MetricsLog
+from trainvitals.sources.training.token_counts import TokenCounts
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,7 +63,8 @@ class Recorder:
         self._runtime = _runtime
         self._run, self._progress = _runtime.run, _runtime.progress
         self._timing = _runtime.config.batch_timing
-        self._clock = HostClock(_runtime.bus.publish if self._timing else lambda event: None)
+        self._tokens = TokenCounts(_runtime.bus.publish if self._timing else lambda event: None)
+        self._clock = HostClock(self._tokens.publish)
         self._metrics = MetricsLog(self._run, _runtime.faults, _runtime.bus.publish)
         self._probes = _runtime.probes()
         self._progress.activity = self._clock.activity
@@ -86,7 +90,8 @@ class Recorder:
         stage: str | None = None,
         step: int | None = None,
         samples: int | None = None,
-        tokens: int | None = None,
+        tokens: Any = None,
+        padding: Any = None,
     ) -> "_Block":
         """A `with` block that is one batch, as from `begin_batch` to `end_batch`."""
         details: dict[str, Any] = {
@@ -94,6 +99,7 @@ class Recorder:
             "step": step,
             "samples": samples,
             "tokens": tokens,
+            "padding": padding,
         }
         return _Block(
             functools.partial(self.begin_batch, data, **details),
@@ -142,7 +148,8 @@ class Recorder:
         stage: str | None = None,
         step: int | None = None,
         samples: int | None = None,
-        tokens: int | None = None,
+        tokens: Any = None,
+        padding: Any = None,
         index: int | None = None,
         dataloader: int | None = None,
         parts: Sequence[Any] | None = None,
@@ -151,7 +158,8 @@ class Recorder:
         """Begins a batch. Only the shapes of `data` are read, and it is not kept.
 
         By default the stage is the loop's, or else `train`; the step and the index go on counting;
-        and the samples are read from the data. `parts` has one batch from each of the stage's
+        and samples, real tokens and padding are read from the data, with no sync.
+        `parts` has one batch from each of the stage's
         loaders, where several are combined. `phase` is what the batch starts with.
         """
         clock, progress = self._clock, self._progress
@@ -162,8 +170,8 @@ class Recorder:
         if loop is not None and loop.stage == stage:
             index = loop.batches if index is None else operator.index(index)
             loop.batches = index + 1
-        if progress.device is None and (index or 0) < _BATCHES_TO_FIND_DEVICE:
-            self.use_device(training_device(self._model() if self._model else data))
+        if progress.accelerator is None and (index or 0) < _BATCHES_TO_FIND_DEVICE:
+            self.use_device(training_device(self._model() if self._model else None, data))
         if step is None:
             step = self._next_step if stage == "train" else progress.step or self._next_step
         progress.thread_id = get_ident()
@@ -175,6 +183,7 @@ class Recorder:
             sizes = [self._batch_sizes.get((stage, number)) for number in range(len(parts))]
             counts = [size[0] for size in map(batch_size, parts, sizes)]
             counted = sum(filter(None, counts)) if counts and None not in counts else None
+        tokens, padding = self._tokens.count(data, tokens, padding, (stage, step, index))
         event = StepEvent(
             time=0.0,
             rank=self._run.rank,
@@ -186,7 +195,9 @@ class Recorder:
             dataloader=dataloader,
             samples=counted if samples is None else _count(samples),
             elements=elements,
-            tokens=None if tokens is None else _count(tokens),
+            tokens=tokens,
+            padding=padding,
+            device=progress.accelerator,
             gpu_util_start_pct=self._gpu_util_pct() if progress.gpus else None,
         )
         probes = []
@@ -263,7 +274,7 @@ class Recorder:
             if (event := self._ask(probe, probe[1].watch, model, optimizers)) is not None:
                 self._runtime.publish(event, origin=probe[0])
         self._model = weakref.ref(model)
-        if self._progress.device is None:
+        if self._progress.accelerator is None:
             self.use_device(training_device(model))
 
     @_never_raises
@@ -287,10 +298,16 @@ class Recorder:
     @_never_raises
     def use_device(self, device: Any) -> None:
         """Names the device that this rank trains on, where a framework knows it in advance."""
-        if self._progress.device is None and getattr(device, "type", None) == "cuda":
-            self._progress.device = index = device.index or 0
+        progress, kind = self._progress, getattr(device, "type", "cpu")
+        if progress.accelerator is not None or kind in ("cpu", "meta"):
+            return
+        progress.accelerator = kind
+        if kind == "cuda":
+            progress.device = index = cuda_index(device)
+            progress.accelerator = f"cuda:{index}"
             if self._timing and self._timing.gpu_timing:
-                self._clock.gpu = GpuClock(index, self._runtime.bus.publish, self._runtime.faults)
+                faults = self._runtime.faults
+                self._clock.gpu = GpuTimer(index, progress, self._tokens.publish, faults)
 
     @_never_raises
     def warn(self, message: str) -> None:
@@ -308,9 +325,20 @@ class Recorder:
     @_never_raises
     def _flush(self) -> None:
         self._clock.release()
-        self._metrics.queue.drain()
-        if self._clock.gpu is not None:
-            self._clock.gpu.queue.drain()
+        for queue in self._queues():
+            queue.drain()
+
+    @_never_raises
+    def _settle(self) -> bool:
+        """Reads what the GPU has finished, without waiting. Returns whether more is to come."""
+        self._clock.release()
+        for queue in self._queues():
+            queue.poll()
+        return any(queue.waiting for queue in self._queues())
+
+    def _queues(self) -> list[GpuQueue | GpuTimer]:
+        """Whatever waits for the GPU, in the order in which events pass through."""
+        return [self._metrics.queue, *filter(None, [self._clock.gpu]), self._tokens.queue]
 
     def _close(self, *, failed: bool) -> None:
         if self._recording:
@@ -319,9 +347,8 @@ class Recorder:
             elif self._clock.batch is not None:
                 self._call(self._end_unannounced, self._clock.batch)
             self._call(self._clock.release)
-            self._call(self._metrics.queue.close)
-            if self._clock.gpu is not None:
-                self._call(self._clock.gpu.queue.close)
+            for queue in self._queues():
+                self._call(queue.close)
         self._disown()
 
     def _disown(self) -> None:
