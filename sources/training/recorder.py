@@ -157,10 +157,10 @@ class Recorder:
     ) -> None:
         """Begins a batch. Only the shapes of `data` are read, and it is not kept.
 
-        By default the stage is the loop's, or else `train`; the step and the index go on counting;
-        and samples, real tokens and padding are read from the data, with no sync.
-        `parts` has one batch from each of the stage's
-        loaders, where several are combined. `phase` is what the batch starts with.
+        By default the stage is the loop's, or else `train`, and the step and the index go on
+        counting. Samples, real tokens and padding are read from the data, with no sync. `parts` has
+        one batch from each of the stage's loaders, where several are combined. `phase` is what the
+        batch starts with.
         """
         clock, progress = self._clock, self._progress
         loop = clock.loops[-1] if clock.loops else None
