@@ -1,6 +1,7 @@
 """Reads an events.jsonl as it grows, and keeps what is readable of a damaged one."""
 
 import codecs
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -60,6 +61,7 @@ class EventFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0
+        self.skipped = 0
         self._corrupt = 0
         self._first_corrupt = ""
         self._unknown: Counter[str] = Counter()
@@ -71,6 +73,15 @@ class EventFile:
             return self.path.stat().st_size
         except OSError:
             return 0
+
+    def skip_to_last(self, count: int) -> None:
+        """Moves on to the first line that starts within the last `count` bytes."""
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            start = os.fstat(file.fileno()).st_size - count
+            if start > 0:
+                file.seek(start - 1)
+                file.readline(count + 1)
+                self.offset = self.skipped = file.tell()
 
     def read(self, *, finished: bool) -> Iterator[list[Event]]:
         """New events, a chunk at a time. A last line without its end waits, unless `finished`."""
@@ -154,7 +165,8 @@ class EventFile:
         except _BAD_JSON as error:
             self._corrupt += 1
             if not self._first_corrupt:
-                self._first_corrupt = f"line {self._lines_before_chunk() + index + 1}: {error}"
+                line_number = "?" if self.skipped else self._lines_before_chunk() + index + 1
+                self._first_corrupt = f"line {line_number}: {error}"
             return []
 
     def problems(self) -> list[str]:

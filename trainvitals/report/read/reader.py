@@ -27,15 +27,28 @@ _BUCKETS = 32_768  # of one series, shared among all ranks and attempts
 _FINEST, _COARSEST = 512, 32
 _MOST_PROBLEMS = 8
 _LARGEST_RECORD_BYTES = 1 << 26
+_QUICK_BYTES = 1 << 22  # read in a fraction of the time that Python takes to start
+_TAIL_BYTES = 1 << 19  # about a minute of a busy rank
+_LEAST_TAIL_BYTES = 1 << 15
+_ALL_TAILS_BYTES = 1 << 24
 
 
 class RunReader:
-    """The reader of all of a run's files."""
+    """The reader of all of a run's files.
 
-    def __init__(self, root: Path, *, chart_metrics: bool = False) -> None:
+    With `recent`, it starts near the end of each file of a large run, and is then `partial`.
+    """
+
+    def __init__(self, root: Path, *, chart_metrics: bool = False, recent: bool = False) -> None:
         self.root = root
+        self._recent = recent
         self._chart_metrics = chart_metrics
         self._open: dict[Path, tuple[EventFile, Folder]] = {}
+
+    @property
+    def partial(self) -> bool:
+        """Whether events were skipped, so that totals and findings would be wrong."""
+        return any(file.skipped for file, _ in self._open.values())
 
     def read(self, progress: OnProgress | None = None) -> History:
         """Takes in whatever was written since the last call."""
@@ -49,6 +62,9 @@ class RunReader:
             record, problem = _read_record(path / RECORD_FILE)
             if path not in self._open or size < self._open[path][0].offset:
                 self._open[path] = EventFile(path / EVENTS_FILE), self._folder(path, record, paths)
+                if self._recent and total > _QUICK_BYTES:
+                    share = min(max(_ALL_TAILS_BYTES // len(paths), _LEAST_TAIL_BYTES), _TAIL_BYTES)
+                    self._open[path][0].skip_to_last(share)
             file, folder = self._open[path]
             folder.live, folder.record = live, record
             for events in file.read(finished=not live):

@@ -1,0 +1,182 @@
+"""One line about each run, for `trainvitals list`, and the summaries that make it quick."""
+
+import contextlib
+import hashlib
+import os
+import threading
+from pathlib import Path
+
+import msgspec
+
+from trainvitals import __version__
+from trainvitals.pipeline.encoding import json_text
+from trainvitals.pipeline.faults import ConfigError, describe
+from trainvitals.pipeline.plugins import Run
+from trainvitals.pipeline.rundir.job import job_label
+from trainvitals.pipeline.rundir.layout import EVENTS_FILE, RECORD_FILE
+from trainvitals.pipeline.rundir.ownership import is_live
+from trainvitals.report.aggregate.history import History
+from trainvitals.report.read.locate import recorded_attempts, writer_folders
+from trainvitals.report.read.reader import OnProgress, RunReader, require_events
+from trainvitals.report.results import Cause, Verdict
+from trainvitals.report.rules.analysis import analyse
+
+SUMMARY_FILE = ".summary.json"
+
+_LARGEST_SUMMARY_BYTES = 1 << 20
+# What a closing process may read: about a thousandth of the time that it ran.
+_ALWAYS_BYTES, _BYTES_PER_S_RUN, _MOST_BYTES = 4e6, 1e5, 1.5e8
+_LONGEST_WAIT_S = 2.0
+_MOST_RANKS = 64  # each of them looks into every other's folder
+
+_Fingerprint = list[tuple[str, int, int]]
+
+
+class ListedRun(msgspec.Struct, kw_only=True):
+    """One run in `list --json`. What is unknown is None."""
+
+    dir: str = ""
+    job_id: str | None = None  # of its latest attempt
+    started: float | None = None  # in Unix seconds
+    status: str = "unreadable"
+    ending: str | None = None
+    cause: Cause | None = None
+    verdict: Verdict | None = None
+    samples_per_s: float | None = None
+    last_step: int | None = None
+    since_last_batch_s: float | None = (
+        None  # of a running job; a lower bound if `last_step` is None
+    )
+    findings: list[str] = []
+    partial: bool = False  # a long run that still goes on is judged by its latest events
+    problems: list[str] = []
+
+
+class _Summary(msgspec.Struct):
+    """A finished run's line, and the state of the files that it was worked out from."""
+
+    version: str
+    files: _Fingerprint
+    run: ListedRun
+
+
+_summaries = msgspec.json.Decoder(_Summary)
+
+
+def listed_run(root: Path, progress: OnProgress | None = None) -> ListedRun:
+    """Never raises: a run that cannot be read is listed as such."""
+    try:
+        run = _look_up(root, progress)
+    except Exception as error:
+        problem = str(error) if isinstance(error, ConfigError) else describe(error)
+        run = _identified(root, ListedRun(problems=[problem.removeprefix(f"{root} ")]))
+    run.dir = str(root)
+    return run
+
+
+def leave_summary(run: Run, ran_s: float) -> None:
+    """Lets the last process to close spare `list` the reading. Never raises, nor waits long."""
+
+    def summarise() -> None:
+        with contextlib.suppress(Exception):
+            folders = writer_folders(run.root)
+            files = _fingerprint(run.root, folders)
+            affordable = min(_ALWAYS_BYTES + _BYTES_PER_S_RUN * ran_s, _MOST_BYTES)
+            if sum(size for _, size, _ in files) <= affordable and not any(map(is_live, folders)):
+                _save(run.root / SUMMARY_FILE, files, _read(RunReader(run.root), None))
+
+    if run.world_size <= _MOST_RANKS:
+        # On a thread, since a network file system can hang.
+        thread = threading.Thread(target=summarise, name="trainvitals-summary", daemon=True)
+        with contextlib.suppress(RuntimeError):  # an exiting Python 3.12 starts no thread
+            thread.start()
+            thread.join(_LONGEST_WAIT_S)
+
+
+def _look_up(root: Path, progress: OnProgress | None) -> ListedRun:
+    folders = writer_folders(root)
+    files = _fingerprint(root, folders)
+    # A new attempt changes run.json, so a summary that matches is not of a live run.
+    if known := _load(f"{root}/{SUMMARY_FILE}", files) or _load(_cache_file(root), files):
+        return known
+    if any(map(is_live, folders)):
+        reader = RunReader(root, recent=True)
+        run = _read(reader, None)
+        if run.status == "running" or not reader.partial:
+            return run
+        return _read(RunReader(root), progress)
+    run = _read(RunReader(root), progress)
+    # Listing leaves run directories as they are: they may be read-only, or someone else's.
+    with contextlib.suppress(OSError):
+        cached = Path(_cache_file(root))
+        cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _save(cached, files, run)
+    return run
+
+
+def _read(reader: RunReader, progress: OnProgress | None) -> ListedRun:
+    history = require_events(reader.read(progress))
+    report = analyse(history)
+    running, partial = report.status == "running", reader.partial
+    run = ListedRun(
+        started=None if partial else min((p.began for p in history.processes), default=None),
+        status=report.status,
+        ending=report.history[-1].ending if report.history else None,
+        cause=report.post_mortem.cause if report.post_mortem else None,
+        verdict=report.verdict,
+        samples_per_s=report.samples_per_s,
+        last_step=report.last_step,
+        since_last_batch_s=_since_last_batch_s(history, partial) if running else None,
+        findings=[] if partial else [finding.code for finding in report.findings],
+        partial=partial,
+        problems=report.problems,
+    )
+    return _identified(reader.root, run)
+
+
+def _since_last_batch_s(history: History, partial: bool) -> float | None:
+    """By the job's own clock, which may differ from this machine's."""
+    if not history.last or history.last[0].status != "running":
+        return None
+    process = history.last[0]
+    if process.steps.last is not None:
+        return process.latest - process.steps.last.time
+    return process.wall_s if partial else None
+
+
+def _identified(root: Path, run: ListedRun) -> ListedRun:
+    if attempts := recorded_attempts(root):
+        run.job_id, run.started = job_label(attempts[-1].slurm), attempts[0].started
+    return run
+
+
+def _fingerprint(root: Path, folders: list[Path]) -> _Fingerprint:
+    files = []
+    for folder in folders:
+        for name in (EVENTS_FILE, RECORD_FILE):
+            with contextlib.suppress(OSError):
+                status = os.stat(f"{folder}/{name}")
+                part = "" if folder is root else folder.name
+                files.append((f"{part}/{name}", status.st_size, status.st_mtime_ns))
+    return files
+
+
+def _cache_file(root: Path) -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    name = hashlib.sha256(os.fsencode(os.path.abspath(root))).hexdigest()[:32]
+    return f"{home}/trainvitals/{name}.json"
+
+
+def _load(path: str, files: _Fingerprint) -> ListedRun | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            summary = _summaries.decode(file.read(_LARGEST_SUMMARY_BYTES))
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
+        return None
+    return summary.run if (summary.version, summary.files) == (__version__, files) else None
+
+
+def _save(path: Path, files: _Fingerprint, run: ListedRun) -> None:
+    """In place: writers that race write the same bytes, and a torn summary is only ignored."""
+    if run.status != "running":
+        path.write_bytes(json_text(_Summary(__version__, files, run)))
