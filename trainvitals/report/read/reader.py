@@ -84,6 +84,7 @@ class RunReader:
         return Folder(
             rank=rank or 0,
             launcher=rank is None,
+            path=path,
             resolution=min(max(_BUCKETS // processes, _COARSEST), _FINEST),
             chart_metrics=self._chart_metrics and rank == 0,
         )
