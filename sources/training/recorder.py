@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from trainvitals.pipeline.events import HyperparametersEvent, LoaderEvent, Phase, Stage, StepEvent
 from trainvitals.pipeline.plugins import Probe, Run
 from trainvitals.pipeline.runtime import Runtime
+from trainvitals.sources.costs.stopwatch import Stopwatch
 from trainvitals.sources.training.batch_shape import batch_size
 from trainvitals.sources.training.device import cuda_index, training_device
 from trainvitals.sources.training.gpu_queue import GpuQueue
@@ -66,6 +67,7 @@ class Recorder:
         self._tokens = TokenCounts(_runtime.bus.publish if self._timing else lambda event: None)
         self._clock = HostClock(self._tokens.publish)
         self._metrics = MetricsLog(self._run, _runtime.faults, _runtime.bus.publish)
+        self._stopwatch = Stopwatch(_runtime.publish, self.warn) if self._timing else None
         self._probes = _runtime.probes()
         self._progress.activity = self._clock.activity
         self._loaders: dict[tuple[str, int | None], LoaderEvent] = {}
@@ -107,16 +109,21 @@ class Recorder:
         )
 
     @_never_raises
-    def begin(self, activity: str, stage: str | None = None) -> None:
+    def begin(self, activity: str, stage: str | None = None, *, method: Any = None) -> None:
         """Begins `data_wait`, `transfer`, `checkpoint`, `callback` or `other`. They may nest.
 
         `stage` says whose data is waited for, where that is not the current batch's or loop's.
+        `method` is the hook or the logger's method that a `callback` runs, which names its cost.
         """
         self._clock.begin(activity, stage)
+        if self._stopwatch is not None:
+            self._stopwatch.begin(activity, stage, method)
 
     @_never_raises
     def end(self, activity: str) -> None:
         """Ends an activity, and any inside it."""
+        if self._stopwatch is not None:
+            self._stopwatch.end(activity)
         self._clock.end(activity)
 
     @_never_raises
@@ -139,6 +146,8 @@ class Recorder:
             while clock.batch is not None:
                 self._end_unannounced(clock.batch)
             clock.end_loop()
+            if self._stopwatch is not None and stage != "train":
+                self._stopwatch.settle(training=False)
 
     @_never_raises
     def begin_batch(
@@ -242,6 +251,8 @@ class Recorder:
             self._read(batch.probes, batch.event, "end")
         util_pct = self._gpu_util_pct() if self._progress.gpus else None
         event = self._progress.last_batch = clock.end_batch(batch, util_pct)
+        if self._stopwatch is not None:
+            self._stopwatch.settle(training=event.stage == "train")
         if self._metrics.queue.waiting:
             self._metrics.queue.poll()
         return event
@@ -327,6 +338,8 @@ class Recorder:
         self._clock.release()
         for queue in self._queues():
             queue.drain()
+        if self._stopwatch is not None:
+            self._stopwatch.flush()
 
     @_never_raises
     def _settle(self) -> bool:
@@ -349,9 +362,13 @@ class Recorder:
             self._call(self._clock.release)
             for queue in self._queues():
                 self._call(queue.close)
+            if self._stopwatch is not None:
+                self._call(self._stopwatch.flush)
         self._disown()
 
     def _disown(self) -> None:
+        if self._recording and self._stopwatch is not None:
+            self._call(self._stopwatch.close)
         self._recording = False
 
     def _end_unannounced(self, batch: OpenBatch) -> None:

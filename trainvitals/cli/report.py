@@ -1,10 +1,11 @@
 """`trainvitals report`: what happened, and what to change."""
 
 import argparse
+from pathlib import Path
 
-from trainvitals.pipeline.faults import say
+from trainvitals.pipeline.faults import ConfigError, say
 from trainvitals.report.aggregate.history import History
-from trainvitals.report.read.locate import find_run
+from trainvitals.report.read.locate import find_job, find_run
 from trainvitals.report.read.reader import read_history
 from trainvitals.report.render import terminal
 from trainvitals.report.render.page.document import check_destination, write_page
@@ -13,7 +14,12 @@ from trainvitals.report.rules.analysis import analyse
 
 
 def run(args: argparse.Namespace) -> int:
-    root = find_run(args.dir)
+    if args.job is not None:
+        root = find_job(args.dir or Path(), args.job)
+    elif args.dir is None:
+        raise ConfigError("give a run directory, or --job ID; `trainvitals list` shows both")
+    else:
+        root = find_run(args.dir)
     if args.html:
         check_destination(args.html)
     with terminal.progress() as progress:

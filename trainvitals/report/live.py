@@ -8,8 +8,9 @@ from pathlib import Path
 from trainvitals.pipeline.events import Event, FindingEvent, MetricsEvent
 from trainvitals.pipeline.plugins import Run, Sink
 from trainvitals.report.aggregate.history import Folder, History, tightest_forecast
-from trainvitals.report.render.sentences import VERDICT_NAMES, forecast_line, pace_line
-from trainvitals.report.results import Finding
+from trainvitals.report.render.sentences import VERDICT_NAMES, cost_line, forecast_line, pace_line
+from trainvitals.report.results import Cost, Finding
+from trainvitals.report.rules.costs.registry import all_costs
 from trainvitals.report.rules.findings.gpus import IDLE_S
 from trainvitals.report.rules.registry import Live, derived_findings
 from trainvitals.report.rules.summary import RunSummary
@@ -17,6 +18,8 @@ from trainvitals.report.rules.verdict import judge
 from trainvitals.report.units import one_line, percent
 
 _JUDGE_EVERY_S = 60.0
+_SMALLEST_COST_FRAC = 0.05
+_SHORTEST_STARTUP_S = 30.0
 _MOST_PENDING = 512  # analysed in about half a millisecond, so training is not held up
 _PATIENCE_S = 600.0  # a GPU is rightly idle while a job loads its data and compiles
 _ALL_LIVE: tuple[Live, ...] = ("at_once", "once_settled")
@@ -124,9 +127,16 @@ class LiveAnalysis(Sink):
             last = f"For the verdict on all ranks: {command}"
         else:
             lines = [f"{VERDICT_NAMES[judgement.verdict]}. {judgement.summary}"]
-            lines += filter(None, (judgement.advice if pace.enough else None, speed))
+            lines += [judgement.advice] if judgement.advice and pace.enough else []
+            lines += [cost_line(cost) for cost in all_costs(run) if _worth_a_line(cost)]
+            lines += [speed] if speed else []
             if forecast := tightest_forecast(history.main):
                 lines.append(forecast_line(forecast))
             findings = [finding for finding in findings if finding.message != judgement.summary]
             last = f"Full report: {command}"
         return [*lines, *(f"{found.message} {found.action}" for found in findings), last]
+
+
+def _worth_a_line(cost: Cost) -> bool:
+    brief = cost.cause == "startup" and cost.seconds < _SHORTEST_STARTUP_S
+    return cost.frac >= _SMALLEST_COST_FRAC and not brief

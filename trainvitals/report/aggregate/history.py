@@ -25,6 +25,7 @@ from trainvitals.pipeline.events import (
 from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.rundir.layout import Attempt, RunRecord
 from trainvitals.report.aggregate.batch_forecast import BatchForecaster
+from trainvitals.report.aggregate.cost_ledger import CostLedger
 from trainvitals.report.aggregate.metrics import MetricReadings
 from trainvitals.report.aggregate.readings import AllocatorReadings, GpuReadings, HostReadings
 from trainvitals.report.aggregate.step_ledger import StepLedger
@@ -53,6 +54,7 @@ class ProcessAttempt:
         )
         self.host_readings = HostReadings(folder.resolution)
         self.metrics = MetricReadings(folder.resolution if folder.chart_metrics else None)
+        self.costs = CostLedger()
         self.forecaster = BatchForecaster()
         self.loader: LoaderEvent | None = None
         self.model: ModelEvent | None = None
@@ -74,6 +76,9 @@ class ProcessAttempt:
                 if self.first_step is None:
                     self.first_step = next((e.step for e in own if e.stage == "train"), None)
                 self.steps.extend(own)
+                self.costs.add_batches(own, self.steps.warm_since)
+            elif kind == "cost":
+                self.costs.extend(own)
             elif kind == "gpu":
                 self._add_gpu_polls(own)
             elif kind == "allocator":
@@ -108,6 +113,8 @@ class ProcessAttempt:
                 self.end = event
             case LoaderEvent(stage="train"):
                 self.loader = event
+            case LoaderEvent():
+                self.costs.loaders[event.stage] = event
             case ModelEvent():
                 known = {k: v for k, v in msgspec.structs.asdict(event).items() if v is not None}
                 earlier = self.model if self.model and self.model.name == event.name else event

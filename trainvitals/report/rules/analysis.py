@@ -18,6 +18,7 @@ from trainvitals.report.aggregate.time_table import time_spent
 from trainvitals.report.read.locate import find_run
 from trainvitals.report.read.reader import OnProgress, read_history
 from trainvitals.report.results import ModelSize, RankSummary, Report
+from trainvitals.report.rules.costs.registry import all_costs
 from trainvitals.report.rules.ending import MOST_RANKS, last_step
 from trainvitals.report.rules.findings.losses import dropped_by_sink
 from trainvitals.report.rules.registry import all_findings
@@ -78,6 +79,7 @@ def analyse(history: History) -> Report:
         request=next_request(history, hardware, ending.status, post_mortem, advised_workers),
         paper_paragraph=paper_paragraph(history, hardware, model, time.wall_s),
         problems=history.problems,
+        costs=all_costs(run),
         hyperparameters=_hyperparameters(history),
     )
 
