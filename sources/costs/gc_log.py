@@ -7,7 +7,7 @@ from functools import partial
 from itertools import repeat
 from time import perf_counter
 
-_MOST_MARKS = 1 << 16
+_MOST_MARKS = 1 << 14
 _SHORTEST_S = 1e-4  # a shorter one counts as part of the code that allocated
 
 

@@ -1,0 +1,1 @@
+"""The `stacks` source, which finds slow lines by sampling the stack."""

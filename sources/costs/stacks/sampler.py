@@ -1,0 +1,120 @@
+"""Takes samples of one thread's stack from another thread, without signals.
+
+A sampling thread needs the interpreter lock. Left to Python's default, it would get the lock only
+when the sampled thread lets go of it, and so would miss every stretch of Python under 5 ms. We
+therefore shorten the switch interval for the few milliseconds before each sample.
+"""
+
+import gc
+import operator
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from trainvitals.sources.costs.gc_log import GcLog
+
+_SHORT_SWITCH_S = 2e-6
+_BURST = 8
+_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.003, 0.009
+_GOLDEN_RATIO = 0.6180339887498949  # its multiples fall in step with no loop, and need no RNG
+_SAMPLES_AT_FULL_RATE = 400
+_LONGEST_REST_S = 4.0
+_DEEPEST = 200
+
+_usual_switch_s = sys.getswitchinterval()
+
+
+class Frame(NamedTuple):
+    """Where a frame stood when it was sampled. It keeps none of the frame's variables alive."""
+
+    code: CodeType
+    offset: int
+    names: dict[str, Any]  # its globals
+
+
+class Sample(NamedTuple):
+    """A stack, innermost frame first, and the time that it stands for."""
+
+    stack: list[Frame]
+    seconds: float
+    collecting_s: float  # further time, which went to garbage collection
+    context: Any
+
+
+class Sampler:
+    """Samples in bursts. The rests between them grow as the evidence does."""
+
+    def __init__(self, rest: Callable[[float], object], taken: int = 0) -> None:
+        self.taken = taken
+        self._rest = rest
+        self._gc = GcLog()
+        self._rested_s = 0.0
+
+    def burst(self, thread_id: int, context: Callable[[], Any] = tuple) -> Iterator[Sample]:
+        """`context` is read at the same moment as the stack."""
+        self._gc.take()
+        last = time.perf_counter()
+        for _ in range(_BURST):
+            self.taken += 1
+            place = self.taken * _GOLDEN_RATIO % 1
+            _shorten_switch()
+            try:
+                time.sleep(_SHORTEST_GAP_S + place * (_LONGEST_GAP_S - _SHORTEST_GAP_S))
+            finally:
+                _restore_switch()
+            now, seen, stack = time.perf_counter(), context(), _stack_of(thread_id)
+            # A late sample was held up by a call that kept the lock, and is still on its line.
+            collecting_s = sum(self._gc.take())
+            seconds = max(now - last - collecting_s, 0.0) + self._rested_s / _BURST
+            last = now
+            if stack:
+                yield Sample(stack, seconds, collecting_s, seen)
+
+    def rest(self) -> None:
+        burst_s = _BURST * (_SHORTEST_GAP_S + _LONGEST_GAP_S) / 2
+        seconds = min(burst_s * ((self.taken / _SAMPLES_AT_FULL_RATE) ** 2 - 1), _LONGEST_REST_S)
+        if seconds > 0:
+            self._rest(seconds)
+        self._rested_s = max(seconds, 0.0)
+
+    def close(self) -> None:
+        self._gc.close()
+
+
+def _shorten_switch() -> None:
+    global _usual_switch_s
+    if (current := sys.getswitchinterval()) > _SHORT_SWITCH_S:
+        _usual_switch_s = current
+        sys.setswitchinterval(_SHORT_SWITCH_S)
+
+
+def _restore_switch() -> None:
+    """Leaves alone an interval that the script has set meanwhile."""
+    if sys.getswitchinterval() <= _SHORT_SWITCH_S < _usual_switch_s:
+        sys.setswitchinterval(_usual_switch_s + 5e-7)  # Python rounds down to a microsecond
+
+
+def _stack_of(thread_id: int) -> list[Frame]:
+    frame = _current_frames().get(thread_id)
+    stack: list[Frame] = []
+    while frame is not None and len(stack) < _DEEPEST:
+        stack.append(tuple.__new__(Frame, (frame.f_code, frame.f_lasti, frame.f_globals)))
+        frame = frame.f_back
+    return stack
+
+
+def _current_frames() -> dict[int, FrameType]:
+    # Before 3.12, a collection that starts inside this call can deadlock the process. No bytecode
+    # runs between these three calls, so no other thread sees the collector switched off.
+    if sys.version_info < (3, 12) and gc.isenabled():
+        call = operator.methodcaller("__call__")
+        frames: Any = list(map(call, (gc.disable, sys._current_frames, gc.enable)))[1]
+        return frames  # type: ignore[no-any-return]
+    return sys._current_frames()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_switch)
