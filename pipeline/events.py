@@ -127,7 +127,7 @@ class GpuEvent(Event, tag="gpu", frozen=True, kw_only=True):
         int | None, Figure("other jobs' GPU memory", "bytes", logged=False)
     ] = None
     other_processes: Annotated[int | None, Figure("other jobs' processes", logged=False)] = None
-    temperature_c: Annotated[float | None, Figure("GPU temperature", "C")] = None
+    temperature_c: Annotated[float | None, Figure("GPU temperature", "C", charted=True)] = None
     memory_temperature_c: Annotated[float | None, Figure("GPU memory temperature", "C")] = None
     fan_pct: Annotated[float | None, Figure("fan speed", "%", series="gpu_fan_speed_ratio")] = None
     power_w: Annotated[float | None, Figure("GPU power", "W", charted=True)] = None
@@ -137,7 +137,7 @@ class GpuEvent(Event, tag="gpu", frozen=True, kw_only=True):
     # Running total since this attempt's first poll.
     energy_j: Annotated[float | None, Figure("GPU energy", "J", "total")] = None
     energy_source: Literal["counter", "integrated"] | None = None
-    sm_clock_mhz: Annotated[int | None, Figure("SM clock", "MHz")] = None
+    sm_clock_mhz: Annotated[int | None, Figure("SM clock", "MHz", charted=True)] = None
     max_sm_clock_mhz: Annotated[
         int | None, Figure("highest SM clock", "MHz", "latest", logged=False)
     ] = None
