@@ -5,6 +5,7 @@ sources:
   allocator:  # PyTorch's CUDA allocator, for the batch-size forecast
   batch:      # the timing of every batch
   model:      # the model's size
+  stacks:     # samples of the stack, to name the lines that cost time
   watchdog:   # every thread's stack, if batches stop coming
 sinks:
   csv:

@@ -9,6 +9,7 @@ sources:
   allocator: {interval: 1s}
   batch: {gpu_timing: true}
   model:
+  stacks:
   watchdog: {min_stall_s: 5min, factor: 5}
 sinks:
   csv:

@@ -8,6 +8,7 @@ sources:
   allocator: {interval: 30s}
   batch:
   model:
+  stacks:
   watchdog:
 sinks:
   jsonl:

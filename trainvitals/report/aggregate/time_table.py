@@ -1,6 +1,7 @@
 """Where all of a run's time went."""
 
 from collections.abc import Sequence
+from math import fsum
 from statistics import fmean
 
 from trainvitals.report.aggregate.history import History, ProcessAttempt
@@ -15,7 +16,7 @@ def time_spent(history: History) -> TimeSpent:
         [fmean(column) for column in zip(*map(_parts, ranks), strict=True)]
         for ranks in history.attempts
     ]
-    wall, startup, wait, compute, validation, checkpoint = map(sum, zip(*means, strict=True))
+    wall, startup, wait, compute, validation, checkpoint = map(fsum, zip(*means, strict=True))
     wall = max(wall, _launchers_s(history))
     blocks = [block for process in history.processes for block in process.steps.blocks.values()]
     return TimeSpent(
