@@ -8,10 +8,18 @@
 #SBATCH --time=04:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue
+#SBATCH --open-mode=append
 
-# A requeued job keeps its id, so it continues in the same folder as a new attempt.
-run_dir="runs/$SLURM_JOB_ID"
-srun trainvitals run -c slurm --dir "$run_dir" -- python "$@"
+# The id that squeue shows. A requeued job keeps it, and so continues in the same folder.
+job=$SLURM_JOB_ID
+if [ -n "$SLURM_ARRAY_TASK_ID" ]; then job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID; fi
+
+# A cancel, a time-out and a requeue send SIGTERM. This script outlives it, to print the report.
+trap : TERM
+
+# From Slurm 22.05 on, srun may not inherit --cpus-per-task.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  trainvitals run -c slurm --dir "runs/$job" -- python "$@"
 status=$?
-trainvitals report "$run_dir"
+trainvitals report "runs/$job"
 exit "$status"

@@ -1,5 +1,6 @@
 """What the environment says about how this process was started: Slurm, torchrun or MPI."""
 
+import functools
 import hashlib
 import os
 import re
@@ -8,9 +9,13 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from trainvitals.pipeline.rundir.slurm import find_job
+
 # How `trainvitals run` tells the command that it watches where and how to record.
 DIR_VARIABLE = "TRAINVITALS_DIR"
 CONFIG_VARIABLE = "TRAINVITALS_CONFIG"
+# Set for the launcher's own idle process: the socket to it, and the id of the command.
+WITNESS_VARIABLE = "TRAINVITALS_WITNESS"
 
 _SLURM_FACTS = {
     "job_id": "SLURM_JOB_ID",
@@ -18,6 +23,7 @@ _SLURM_FACTS = {
     "array_job_id": "SLURM_ARRAY_JOB_ID",
     "array_task_id": "SLURM_ARRAY_TASK_ID",
     "step_id": "SLURM_STEP_ID",
+    "node": "SLURMD_NODENAME",
     "partition": "SLURM_JOB_PARTITION",
     "nodes": "SLURM_JOB_NUM_NODES",
     "tasks": "SLURM_NTASKS",
@@ -69,7 +75,8 @@ def _ranks(environment: Mapping[str, str]) -> tuple[int, int, int, int]:
     ):
         if environment.get(names[0], "").isdecimal():
             rank, local_rank, world, local_world = (_number(environment, name) for name in names)
-            return rank, local_rank, world, local_world
+            # DeepSpeed's launcher has its own name for the last.
+            return rank, local_rank, world, local_world or _number(environment, "LOCAL_SIZE")
     # A batch script sees the whole job's task count too, yet it is one process.
     rank = _number(environment, "SLURM_PROCID")
     if not rank and _number(environment, "SLURM_STEP_ID", default=2**32) > 2**31:
@@ -106,10 +113,19 @@ def _name(environment: Mapping[str, str], slurm: dict[str, str], world_size: int
     return _short_name("ranks", f"{meeting_place} {world_size}")
 
 
+_job_at_start = functools.cache(find_job)
+
+
 def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
     rank, local_rank, world_size, local_world_size = _ranks(environment)
     world_size = max(world_size, rank + 1)
     slurm = {fact: environment[name] for fact, name in _SLURM_FACTS.items() if name in environment}
+    deadline = _number(environment, "SLURM_JOB_END_TIME") or None
+    # Slurm sets no times before 23.02, and never says whether the job is an interactive one.
+    if not rank and "node" in slurm and (job := _job_at_start(slurm.get("job_id", ""))):
+        deadline = job.ends or deadline
+        if job.is_batch and job.started:
+            slurm["batch_start"] = str(job.started)
     return Launch(
         rank=rank,
         local_rank=local_rank,
@@ -119,6 +135,6 @@ def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
         parent=parent_process() if "TORCHELASTIC_RUN_ID" in environment else None,
         restarts=_number(environment, "SLURM_RESTART_COUNT"),
         elastic_restarts=_number(environment, "TORCHELASTIC_RESTART_COUNT"),
-        deadline=_number(environment, "SLURM_JOB_END_TIME") or None,
+        deadline=deadline,
         slurm=slurm,
     )

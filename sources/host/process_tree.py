@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 
+from trainvitals.pipeline.rundir.launch import WITNESS_VARIABLE
 from trainvitals.sources.host.process_table import Counter, ProcessTable, Usage
 
 Identity = tuple[int, float]  # a process id and when that process started
@@ -15,12 +16,12 @@ _EXACT_AGE_S = 60.0
 
 
 class ProcessTree:
-    """This process and its descendants, less other ranks. A launcher leaves out only itself."""
+    """This process and its descendants, less other ranks. A launcher leaves out its own two."""
 
     def __init__(self, table: ProcessTable, *, launcher: bool) -> None:
         self._table = table
         self._launcher = launcher
-        self._other_ranks: set[int] = set()
+        self._left_out: set[int] = set()
         self._usages: dict[Identity, Usage] = {}
         self.members: dict[Identity, Usage] = {}
         # Running totals since the first look.
@@ -29,7 +30,7 @@ class ProcessTree:
 
     def look(self) -> bool:
         """Brings everything up to date. False if the totals had to skip this interval."""
-        other_ranks = self._other_ranks
+        left_out = self._left_out
         before, after = self._usages, self._snapshot()
         self._usages = after
         self.members = {
@@ -40,7 +41,7 @@ class ProcessTree:
         if self.read_bytes is None and _reads(after):
             self.read_bytes = 0
         # A rank that has ended leaves its whole life's use on its parent's account.
-        if not before or other_ranks - self._other_ranks:
+        if not before or left_out - self._left_out:
             return False
         self.cpu_s += _growth(_cpu_times(before), _cpu_times(after))
         if self.read_bytes is not None:
@@ -60,9 +61,8 @@ class ProcessTree:
     def _parents_first(self) -> list[int]:
         children_of = self._table.child_finder()
         children = children_of(self._table.pid)
-        if not self._launcher:
-            self._other_ranks = set(filter(self._is_other_rank, children))
-        pids = [pid for pid in children if pid not in self._other_ranks]
+        self._left_out = set(filter(self._is_left_out, children))
+        pids = [pid for pid in children if pid not in self._left_out]
         seen = {self._table.pid, *children}
         for pid in pids:  # grows as it goes
             new = [child for child in children_of(pid) if child not in seen]
@@ -70,10 +70,12 @@ class ProcessTree:
             pids += new
         return [self._table.pid, *pids]
 
-    def _is_other_rank(self, pid: int) -> bool:
+    def _is_left_out(self, pid: int) -> bool:
         """Lightning's rank 0 starts the others, each with its own LOCAL_RANK."""
-        if pid in self._other_ranks:  # its environment can no longer be read once it has ended
+        if pid in self._left_out:  # its environment can no longer be read once it has ended
             return True
+        if self._launcher:
+            return self._table.variable(pid, WITNESS_VARIABLE) is not None
         local_rank = self._table.variable(pid, "LOCAL_RANK")
         return local_rank not in (None, "0", os.environ.get("LOCAL_RANK"))
 

@@ -8,6 +8,7 @@ import shutil
 import msgspec
 
 from trainvitals.cli.child import Child, die_as_the_child_did
+from trainvitals.cli.slurm_stop import SlurmStop
 from trainvitals.pipeline.config.loader import config_file
 from trainvitals.pipeline.ending import ending_of_exit_code
 from trainvitals.pipeline.faults import ConfigError, say
@@ -44,12 +45,14 @@ def run(args: argparse.Namespace) -> int:
     if args.config is not None:
         environment[CONFIG_VARIABLE] = str(config_file(args.config))
 
+    stop = SlurmStop(launch, runtime)
     kills_before = oom_kill_count()
     try:
-        status = child.run(command, environment)
+        status = child.run(command, environment, stop.on_signal)
     except OSError as error:
         say(f"{command[0]}: {error.strerror}")
         status = _CANNOT_EXECUTE
+    stop.on_exit(status)
     ending = ending_of_exit_code(status)
     if status and kills_before is not None and (kills := oom_kill_count()) is not None:
         ending = msgspec.structs.replace(ending, oom_killed=kills > kills_before)
