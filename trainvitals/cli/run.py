@@ -7,6 +7,7 @@ import shutil
 
 import msgspec
 
+from trainvitals.autoload import with_hooks
 from trainvitals.cli.child import Child, die_as_the_child_did
 from trainvitals.cli.slurm_stop import SlurmStop
 from trainvitals.pipeline.config.loader import config_file
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     if launch.rank == 0:
         for line in (f"recording to {root}", *gaps_for_report(config)):
             say(line)
-    environment = {**os.environ, DIR_VARIABLE: str(root)}
+    environment = with_hooks({**os.environ, DIR_VARIABLE: str(root)}, enabled=not args.no_hooks)
     if args.config is not None:
         environment[CONFIG_VARIABLE] = str(config_file(args.config))
 
