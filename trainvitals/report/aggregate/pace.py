@@ -1,8 +1,10 @@
 """How fast steady training ran."""
 
 from collections import Counter, defaultdict
+from functools import cached_property
 
 from trainvitals.report.aggregate.history import History, world_size
+from trainvitals.report.aggregate.lockstep import Lockstep, lockstep
 from trainvitals.report.aggregate.readings import summed
 from trainvitals.report.aggregate.step_ledger import Block, percentile, pooled
 from trainvitals.report.results import StepTime
@@ -16,6 +18,7 @@ class Pace:
 
     def __init__(self, history: History) -> None:
         self.world_size = world_size(history.main)
+        self._judged = history.judged
         self.by_rank: defaultdict[int, Block] = defaultdict(Block)
         self._step_times: Counter[int] = Counter()
         for ranks in history.judged:
@@ -32,13 +35,26 @@ class Pace:
     def samples_per_s(self) -> float | None:
         return summed(block.samples_per_s for block in self.by_rank.values())
 
+    @cached_property
+    def lockstep(self) -> Lockstep | None:
+        for ranks in reversed(self._judged):
+            if found := lockstep([p.steps.sample for p in ranks if p.steps.blocks]):
+                return found
+        return None
+
+    @cached_property
+    def starved_frac(self) -> float:
+        """The share lost to loaders. Every step is held up by the rank that waits longest in it."""
+        worst = max((block.starved_frac for block in self.by_rank.values()), default=0.0)
+        if (ranks := self.lockstep) is None:
+            return worst
+        return max(worst, min(self.all.starved_frac * ranks.wait_factor, ranks.most_lost_frac))
+
     @property
     def speedup_if_fed(self) -> float | None:
-        if not self.enough or self.all.data_wait_frac is None:
+        if not self.enough or self.all.data_wait_frac is None or self.all.untimed_device:
             return None
-        # Ranks move in step, so the one that waits longest holds up all of them.
-        starved = max(block.starved_frac for block in self.by_rank.values())
-        return 1 / (1 - starved) if starved < 1 else None
+        return 1 / (1 - self.starved_frac) if self.starved_frac < 1 else None
 
     def step_time(self) -> StepTime | None:
         if not self._step_times:

@@ -4,12 +4,17 @@ import math
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from operator import attrgetter
 
-from trainvitals.pipeline.events import StepEvent
+from trainvitals.pipeline.events import GpuEvent, StepEvent
+from trainvitals.report.aggregate.gpu_time import GpuSums, Idle
+from trainvitals.report.aggregate.lockstep import StepSample
+from trainvitals.report.aggregate.utilisation import TrainingUtilisation
 
 WARM_UP_BATCHES = 3
+_LONGEST_WARM_UP = 1024  # batches, however many one step accumulates
 _RECENT_BATCHES = 32
 _BINS_PER_E_FOLD = 100  # percentiles are good to half a percent
 _SHORTEST_BATCH_S = 1e-9  # anything less was not timed
@@ -28,10 +33,16 @@ class Block:
     compute_s: float = 0.0
     backward_s: float = 0.0
     forward_and_optimizer_s: float = 0.0
+    optimizer_s: float = 0.0
     checkpoint_s: float = 0.0
-    gpu_timed_s: float = 0.0  # total_s of the batches that the GPU's clock timed too
-    gpu_idle_s: float = 0.0
-    gpu_starved_s: float = 0.0  # the part of gpu_idle_s that the loader accounts for
+    tokens: int = 0
+    token_timed_s: float = 0.0  # total_s of the batches whose tokens were counted
+    padding: int = 0
+    padded_positions: int = 0  # tokens and padding, of the batches that have both
+    gpu: GpuSums = field(default_factory=GpuSums)
+    device: str | None = None  # the accelerator; the host's times alone say little about one
+    polled_s: float = 0.0  # the part of total_s over which the GPU's utilisation is known
+    kernel_s: float = 0.0  # the part of polled_s in which it ran kernels
     longest_s: float = 0.0
     quickest_own_s: float = math.inf  # compute less backward, which waits for other ranks
     end: float = 0.0
@@ -46,10 +57,16 @@ class Block:
         self.compute_s += other.compute_s
         self.backward_s += other.backward_s
         self.forward_and_optimizer_s += other.forward_and_optimizer_s
+        self.optimizer_s += other.optimizer_s
         self.checkpoint_s += other.checkpoint_s
-        self.gpu_timed_s += other.gpu_timed_s
-        self.gpu_idle_s += other.gpu_idle_s
-        self.gpu_starved_s += other.gpu_starved_s
+        self.tokens += other.tokens
+        self.token_timed_s += other.token_timed_s
+        self.padding += other.padding
+        self.padded_positions += other.padded_positions
+        self.gpu.absorb(other.gpu)
+        self.device = self.device or other.device
+        self.polled_s += other.polled_s
+        self.kernel_s += other.kernel_s
         self.longest_s = max(self.longest_s, other.longest_s)
         self.quickest_own_s = min(self.quickest_own_s, other.quickest_own_s)
         self.end = max(self.end, other.end)
@@ -63,22 +80,59 @@ class Block:
         return self.share(self.wait_s) if 2 * self.timed_waits > self.batches else None
 
     @property
+    def gpu_busy_frac(self) -> float | None:
+        """The share in which kernels ran, which markers alone cannot tell."""
+        return self.kernel_s / self.polled_s if self.polled_s > 0 else None
+
+    @property
     def gpu_idle_frac(self) -> float | None:
-        return min(self.gpu_idle_s / self.gpu_timed_s, 1.0) if self.gpu_timed_s > 0 else None
+        """Without utilisation, only the time between batches."""
+        if (busy_frac := self.gpu_busy_frac) is not None:
+            return 1 - busy_frac
+        return min(self.gpu.outside_s / self.gpu.total_s, 1.0) if self.gpu.total_s > 0 else None
+
+    @property
+    def idle(self) -> Idle | None:
+        """What the GPU's idle time was lost to, if anything measured it."""
+        if self.gpu.total_s > 0:
+            return self.gpu.idle(self.gpu_busy_frac)
+        if self.polled_s > 0:  # with no markers, the host's waits say where the idle time lies
+            outside_s, wait_s = self.total_s - self.compute_s, self.wait_s
+            host = GpuSums(total_s=self.total_s, outside_s=outside_s)
+            host.fetch_s = host.starved_s = wait_s
+            return host.idle(self.gpu_busy_frac)
+        return None
+
+    @property
+    def untimed_device(self) -> str | None:
+        """The accelerator, if nothing tells when it worked."""
+        return self.device if self.idle is None else None
 
     @property
     def starved_frac(self) -> float:
         """The share of the time that a loader which kept up would save."""
-        if self.gpu_timed_s > 0:
-            return self.gpu_starved_s / self.gpu_timed_s
-        return self.share(self.wait_s)
+        return self.share(self.wait_s) if (idle := self.idle) is None else idle.loader
 
     @property
     def overhead_frac(self) -> float:
         """The share lost between batches to anything but the loader."""
-        if (idle := self.gpu_idle_frac) is not None:
-            return idle - self.starved_frac
+        if (idle := self.idle) is not None:
+            return idle.between
         return self.share(self.total_s - self.wait_s - self.compute_s)
+
+    def parts(self) -> tuple[float, float]:
+        """The seconds of data wait and of compute, on the GPU's clock where there is one."""
+        if (idle := self.idle) is None:
+            return self.wait_s, self.compute_s
+        wait_s = min(idle.loader * self.total_s, self.total_s - self.checkpoint_s)
+        other_s = max((idle.between + idle.copy) * self.total_s, self.checkpoint_s)
+        return wait_s, max(self.total_s - wait_s - other_s, 0.0)
+
+    @property
+    def backward_per_batch_s(self) -> float | None:
+        if self.gpu.batches:
+            return self.gpu.backward_s / self.gpu.phased if self.gpu.phased else None
+        return self.backward_s / self.batches if self.backward_s else None
 
     @property
     def samples_per_s(self) -> float | None:
@@ -111,6 +165,11 @@ class StepLedger:
         self.warm_since: float | None = None
         self.last: StepEvent | None = None
         self.recent: deque[StepEvent] = deque(maxlen=_RECENT_BATCHES)
+        self.sample = StepSample()
+        self._utilisation = TrainingUtilisation()
+        self._interrupted = True
+        self._resumed = Block()  # the first steady batch after each validation
+        self._warming_step: int | None = None
         self._resolution = resolution
         self._warm_up = warm_up
 
@@ -121,16 +180,40 @@ class StepLedger:
                 self.startup_s += first.other_s or 0.0
                 self.evaluation_s -= first.other_s or 0.0
         self.last = events[-1]
-        training = [event for event in events if event.stage == "train"]
-        if len(training) < len(events):
-            self.evaluation_s += self._aside(e for e in events if e.stage != "train")
-        if warming := training[: self._warm_up - self.warm_up_batches]:
-            self.startup_s += self._aside(warming)
-            self.warm_up_batches += len(warming)
-            self.warm_since = warming[-1].time
-            del training[: len(warming)]
-        self.recent.extend(training[-_RECENT_BATCHES:])
-        self._add_steady(training)
+        steady: list[StepEvent] = []
+        for stage, group in groupby(events, attrgetter("stage")):
+            batches = list(group)
+            if stage != "train":
+                self.evaluation_s += self._aside(batches)
+                self._interrupted = True
+            elif batches := self._past_warm_up(batches):
+                if self._interrupted:
+                    self._interrupted = False
+                    self._utilisation.begin_span(batches[0].time)
+                    self._resumed.batches += 1
+                    self._resumed.total_s += batches[0].wall_s
+                self._utilisation.extend_span(batches[-1].time)
+                steady += batches
+        self.recent.extend(steady[-_RECENT_BATCHES:])
+        self.sample.extend(steady)
+        self._add_steady(steady)
+
+    def add_polls(self, polls: Iterable[GpuEvent]) -> None:
+        self._utilisation.add(polls)
+
+    def _past_warm_up(self, batches: list[StepEvent]) -> list[StepEvent]:
+        """Warm-up ends with a whole step, since a step's first batch may wait for all of them."""
+        for count, event in enumerate(batches):
+            same_step = event.step == self._warming_step and self.warm_up_batches < _LONGEST_WARM_UP
+            if self.warm_up_batches >= self._warm_up and not same_step:
+                self._warming_step = None
+                return batches[count:]
+            self.startup_s += self._aside([event])
+            self.warm_up_batches += 1
+            self.warm_since, self._warming_step = event.time, event.step
+            self._interrupted = False
+            self._utilisation.begin_span(event.time)
+        return []
 
     def _aside(self, events: Iterable[StepEvent]) -> float:
         """The time of batches outside steady training, less their checkpoints."""
@@ -171,7 +254,7 @@ class StepLedger:
         block, earlier = Block(), len(totals)
         samples = untimed_waits = 0
         total_s = wait_s = compute_s = backward_s = forward_and_optimizer_s = 0.0
-        gpu_timed_s = gpu_idle_s = gpu_starved_s = longest_s = 0.0
+        optimizer_s = longest_s = 0.0
         quickest_own_s = math.inf
         for event in events:
             wait = event.data_wait_s or 0.0
@@ -194,12 +277,15 @@ class StepLedger:
                 own -= backward
                 backward_s += backward
                 forward_and_optimizer_s += (event.forward_s or 0.0) + (event.optimizer_s or 0.0)
+            optimizer_s += event.optimizer_s or 0.0
             if own < quickest_own_s:
                 quickest_own_s = own
-            if (idle := event.gpu_idle_s) is not None:
-                gpu_timed_s += total
-                gpu_idle_s += idle
-                gpu_starved_s += idle if idle < wait else wait
+            if (tokens := event.tokens) is not None:
+                block.tokens += tokens
+                block.token_timed_s += total
+                if (padding := event.padding) is not None:
+                    block.padding += padding
+                    block.padded_positions += tokens + padding
             if event.checkpoint_s:
                 block.checkpoint_s += event.checkpoint_s
                 self.checkpoints += 1
@@ -209,8 +295,8 @@ class StepLedger:
         block.samples, block.end = samples, events[-1].time
         block.total_s, block.wait_s, block.compute_s = total_s, wait_s, compute_s
         block.backward_s, block.forward_and_optimizer_s = backward_s, forward_and_optimizer_s
-        block.gpu_timed_s, block.gpu_idle_s = gpu_timed_s, gpu_idle_s
-        block.gpu_starved_s = gpu_starved_s
+        block.optimizer_s, block.device = optimizer_s, events[-1].device
+        block.gpu.extend(events)
         block.longest_s, block.quickest_own_s = longest_s, quickest_own_s
         return block
 
@@ -232,7 +318,22 @@ class StepLedger:
 
     def steady(self) -> Block:
         """All training after warm-up."""
-        return pooled(self.blocks.values())
+        block = pooled(self.blocks.values())
+        if (busy_frac := self._busy_frac(block)) is not None:
+            block.polled_s, block.kernel_s = block.total_s, block.total_s * busy_frac
+        return block
+
+    def _busy_frac(self, block: Block) -> float | None:
+        kind, _, index = (block.device or "").partition(":")
+        polled_batches = block.batches - self._resumed.batches
+        if polled_batches <= 0 or not (kind == "cuda" or block.gpu.batches):
+            return None
+        if (share := self._utilisation.mean(int(index) if index.isdecimal() else None)) is None:
+            return None
+        # No reading covers the first batch after a validation alone. It often waits longer, for
+        # workers or a checkpoint, but it has as much work as any other.
+        kernel_s = share * (block.total_s - self._resumed.total_s) * block.batches / polled_batches
+        return min(max(block.share(kernel_s), 0.0), 1.0)
 
     def lately(self) -> Block:
         """The last few training batches."""

@@ -1,0 +1,134 @@
+"""Training batches on the GPU's clock, and what the GPU's idle time was lost to."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trainvitals.pipeline.events import StepEvent
+
+_LEAD_S = 0.001  # with less work queued than this, the GPU is only keeping pace with the host
+_LEAD_FRAC = 0.25  # of a batch, for very short ones
+_POLLING_ERROR = 0.03
+
+
+class Idle(NamedTuple):
+    """Shares of training in which the GPU ran no kernel. No moment is in two of them."""
+
+    loader: float
+    between: float  # between batches, and not for data
+    copy: float
+    inside: float | None  # in a batch's compute; only utilisation can show it
+    unsure: float = 0.0  # outside compute, where markers alone cannot tell work from waiting
+
+
+@dataclass(slots=True)
+class GpuSums:
+    """Sums over the batches that the GPU's clock timed."""
+
+    batches: int = 0
+    total_s: float = 0.0
+    outside_s: float = 0.0  # outside transfer and compute
+    fetch_s: float = 0.0  # part of outside_s
+    starved_s: float = 0.0  # the part of fetch_s in which the host waited too
+    epoch_gap_s: float = 0.0  # part of outside_s: between epochs, where a script may validate
+    transfer_s: float = 0.0
+    blocking_s: float = 0.0  # the part of transfer_s in which the host waited too
+    leads: int = 0  # the batches for which the host's lead is known
+    lead_s: float = 0.0
+    ahead: int = 0  # those in which the host got ahead
+    phased: int = 0  # the batches whose phases were timed, over which the rest are summed
+    phased_ahead: int = 0
+    own_s: float = 0.0  # transfer, forward pass and optimizer step
+    backward_s: float = 0.0
+    optimizer_s: float = 0.0
+    host_optimizer_s: float = 0.0
+    quickest_own_s: float = math.inf
+
+    def absorb(self, other: "GpuSums") -> None:
+        if other.batches:
+            quickest_own_s = min(self.quickest_own_s, other.quickest_own_s)
+            for name in self.__slots__:
+                setattr(self, name, getattr(self, name) + getattr(other, name))
+            self.quickest_own_s = quickest_own_s
+
+    def extend(self, events: Iterable[StepEvent]) -> None:
+        for event in events:
+            if (outside := event.gpu_idle_s) is None:
+                continue
+            busy, fetch = event.gpu_busy_s, fetch_s(event)
+            total = event.wall_s if busy is None else outside + busy
+            self.batches += 1
+            self.total_s += total
+            self.outside_s += outside
+            self.fetch_s += fetch
+            self.starved_s += min(fetch, event.data_wait_s or 0.0)
+            if event.batch == 0:
+                self.epoch_gap_s += max(outside - fetch - (event.checkpoint_s or 0.0), 0.0)
+            if transfer := event.gpu_transfer_s:
+                self.transfer_s += transfer
+                self.blocking_s += min(transfer, event.transfer_s or 0.0)
+            if (lead := event.gpu_lead_s) is None:
+                continue
+            ahead = lead >= _LEAD_S or lead >= total * _LEAD_FRAC
+            self.leads += 1
+            self.lead_s += min(lead, total)
+            self.ahead += ahead
+            if event.gpu_backward_s is not None:
+                own = own_s(event)
+                self.phased += 1
+                self.phased_ahead += ahead
+                self.own_s += own
+                self.backward_s += event.gpu_backward_s
+                self.optimizer_s += event.gpu_optimizer_s or 0.0
+                self.host_optimizer_s += event.optimizer_s or 0.0
+                self.quickest_own_s = min(self.quickest_own_s, own)
+
+    @property
+    def host_gets_ahead(self) -> bool | None:
+        """Whether most batches had work queued at one of their markers."""
+        if self.phased:
+            return 2 * self.phased_ahead > self.phased
+        return 2 * self.ahead > self.leads if self.leads else None
+
+    def idle(self, busy_frac: float | None) -> Idle:
+        """Markers show where the time passed. Utilisation shows how much of it was idle."""
+        starved, unwaited, epoch_gap, outside, blocking, transfer = (
+            seconds / self.total_s
+            for seconds in (
+                self.starved_s,
+                self.fetch_s - self.starved_s,
+                self.epoch_gap_s,
+                self.outside_s,
+                self.blocking_s,
+                self.transfer_s,
+            )
+        )
+        between = max(outside - starved - unwaited - epoch_gap, 0.0)
+        if busy_frac is None:
+            unsure = unwaited + epoch_gap + transfer - blocking
+            return Idle(starved, between, blocking, None, unsure)
+        left = 1 - busy_frac
+        if starved + between > left + _POLLING_ERROR:  # other streams, or a callback's kernels
+            starved = min(starved, left)
+            between = min(between, left - starved)
+        left = max(left - starved - between, 0.0)
+        # Each of these is either a wait or GPU work: augmentation, or validation that nobody timed.
+        waits = []
+        for doubtful in (unwaited, transfer, epoch_gap):
+            waits.append(min(doubtful, left) if left >= doubtful / 2 else 0.0)
+            left -= waits[-1]
+        return Idle(starved + waits[0], between + waits[2], waits[1], left)
+
+
+def fetch_s(event: StepEvent) -> float:
+    """Release 1 did not mark fetches, so there the host's wait has to stand in."""
+    if event.gpu_wait_s is not None:
+        return event.gpu_wait_s
+    return min(event.gpu_idle_s or 0.0, event.data_wait_s or 0.0)
+
+
+def own_s(event: StepEvent) -> float:
+    """The parts of a batch that wait for no other rank under DDP."""
+    forward_s = (event.gpu_transfer_s or 0.0) + (event.gpu_forward_s or 0.0)
+    return forward_s + (event.gpu_optimizer_s or 0.0)
