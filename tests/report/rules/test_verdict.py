@@ -126,7 +126,9 @@ def test_a_rerun_with_other_settings_is_judged_alone(tmp_path):
 
 def test_a_short_requeue_is_judged_with_what_came_before(tmp_path):
     Process(tmp_path).loader(0).batches(1000, wait=0.5).end("killed", signal="SIGTERM").save()
-    report = report_on(Process(tmp_path, attempt=1, began=EPOCH + 1e6).loader(0).batches(5))
+    resumed = Process(tmp_path, attempt=1, began=EPOCH + 1e6)
+    resumed.step = 1000
+    report = report_on(resumed.loader(0).batches(5))
     assert (report.verdict, report.status) == ("input_bound", "completed")
     assert report.time.wall_s < 600
 

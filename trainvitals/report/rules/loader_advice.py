@@ -21,20 +21,39 @@ class LoaderAdvice:
     num_workers: int | None = None
 
 
+def option_prefix(loader: LoaderEvent | None) -> str:
+    """Hugging Face's TrainingArguments have a DataLoader's options under longer names."""
+    return "dataloader_" if loader and loader.framework == "huggingface" else ""
+
+
+def advise_on_stalls(loader: LoaderEvent | None) -> LoaderAdvice:
+    """For loaders that keep up on average, but stall now and then."""
+    name = "prefetch_factor" if loader and loader.workers else "num_workers"
+    return LoaderAdvice(
+        f"Look for slow files or very large samples, and raise `{option_prefix(loader)}{name}` so "
+        "that batches loaded ahead cover a stall."
+    )
+
+
 def advise(block: Block, loader: LoaderEvent | None, node: Node | None) -> LoaderAdvice:
+    if block.gpu.starved_s < block.starved_frac * block.gpu.total_s / 2:
+        return LoaderAdvice(
+            "The host hardly waits, so the GPU waits for work that the loader queued, such as a "
+            "prefetcher's copies on another stream. Send less: smaller types, converted on the GPU."
+        )
     if loader is None or loader.workers is None:
         return LoaderAdvice("Load batches ahead of the step, as a DataLoader's workers do.")
-    workers = loader.workers
+    workers, option = loader.workers, option_prefix(loader)
     if workers and not loader.persistent_workers and block.epoch_wait_s > block.wait_s / 2:
         return LoaderAdvice(
             f"{percent(block.epoch_wait_s / block.wait_s)} of the wait is for each epoch's first "
-            "batch, while the workers start: try `persistent_workers=True`."
+            f"batch, while the workers start: try `{option}persistent_workers=True`."
         )
     needed = _workers_needed(block, workers)
     facts = plural(workers, "loader worker")
     allowed, used = (node.cpus_allowed, node.cpus_used) if node else (None, None)
     if node is None or allowed is None or used is None:
-        return LoaderAdvice(f"{facts}: try `num_workers={needed}`, CPUs allowing.", needed)
+        return LoaderAdvice(f"{facts}: try `{option}num_workers={needed}`, CPUs allowing.", needed)
     allowed /= node.local_ranks
     used /= len(node.processes)
     each = " a rank" if node.local_ranks > 1 else ""
@@ -50,7 +69,7 @@ def advise(block: Block, loader: LoaderEvent | None, node: Node | None) -> Loade
     room = math.floor(allowed) - (0 if sleeps else 2 if allowed > 4 else 1)
     advised = min(needed, max(room, 1))
     if advised > workers:
-        text = f"{facts}: try `num_workers={advised}`."
+        text = f"{facts}: try `{option}num_workers={advised}`."
         if advised * _HEADROOM < needed - 1:
             text += f" To keep up fully it needs about {needed}, and CPUs for them."
         return LoaderAdvice(text, advised)
@@ -62,7 +81,7 @@ def advise(block: Block, loader: LoaderEvent | None, node: Node | None) -> Loade
     advised = min(needed, workers * 2)
     return LoaderAdvice(
         f"{facts}: the workers mostly wait, probably for storage. Move the data to a faster "
-        f"disk, or try `num_workers={advised}`.",
+        f"disk, or try `{option}num_workers={advised}`.",
         advised,
     )
 
@@ -70,5 +89,5 @@ def advise(block: Block, loader: LoaderEvent | None, node: Node | None) -> Loade
 def _workers_needed(block: Block, workers: int) -> int:
     """A starved loop runs at the loader's pace, which gives the cost of loading one batch."""
     loading = workers or block.share(block.wait_s)
-    fed = max(1 - block.starved_frac if workers else 1 - block.share(block.wait_s), 1e-3)
+    fed = max(1 - block.starved_frac, 1e-3)  # on a GPU, some of the host's wait is hidden already
     return max(min(math.ceil(loading / fed * _HEADROOM), _MOST_WORKERS), workers + 1)

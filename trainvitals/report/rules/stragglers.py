@@ -1,12 +1,13 @@
 """Finds the rank that the others wait for.
 
 Collectives make every rank's step equally long, so only the phases that wait for no other rank
-can tell: the loader, and compute outside the backward pass.
+can tell: the loader, and compute outside the backward pass. Under FSDP the forward pass waits too,
+which leaves the optimizer step. On a GPU, only its own clock can time any of them.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Literal
 
@@ -19,6 +20,10 @@ _SMALLEST_STEP_FRAC = 0.05
 _SMALLEST_PHASE_FRAC = 0.15
 _SMALLEST_EXCESS_S = 0.0005
 _SMALLEST_PAUSE_FRAC = 0.1
+_SMALLEST_SLOWDOWN = 0.1
+_SHORTEST_OPTIMIZER_S = 0.0002
+_LARGER_SHARD = 1.05
+_QUEUED = 1.25  # an optimizer step this much longer on the GPU than on the host is not launch-bound
 
 PhaseTime = Callable[[Block], float]
 
@@ -33,10 +38,12 @@ class Laggard:
     peers_s: float
     step_s: float
     others: list[int]  # further ranks that lag in the same way
+    slowdown: float | None = None  # how many times as long all work takes, if its GPU is slow
 
     @property
     def cost_frac(self) -> float:
-        return (self.own_s - self.peers_s) / self.step_s
+        seen = (self.own_s - self.peers_s) / self.step_s
+        return seen if self.slowdown is None else max(seen, 1 - 1 / self.slowdown)
 
 
 def _loading(block: Block) -> float:
@@ -44,19 +51,40 @@ def _loading(block: Block) -> float:
 
 
 def _computing(block: Block) -> float:
+    if gpu := block.gpu.phased:
+        return block.gpu.own_s / gpu
     return (block.compute_s - block.backward_s) / block.batches
 
 
 def _computing_at_best(block: Block) -> float:
-    return block.quickest_own_s
+    return block.gpu.quickest_own_s if block.gpu.phased else block.quickest_own_s
+
+
+def _optimizing(block: Block) -> float:
+    return block.gpu.optimizer_s / block.gpu.phased
+
+
+def _launching_optimizer(block: Block) -> float:
+    return block.gpu.host_optimizer_s / block.gpu.phased
+
+
+def _step(block: Block) -> float:
+    gpu = block.gpu
+    return gpu.total_s / gpu.batches if gpu.batches else block.total_s / block.batches
+
+
+def _outside_backward(block: Block) -> float:
+    return _step(block) - (block.backward_per_batch_s or 0.0)
 
 
 def _in_model(block: Block) -> float:
+    if block.gpu.phased:
+        return (block.gpu.own_s + block.gpu.backward_s) / block.gpu.phased
     return (block.forward_and_optimizer_s + block.backward_s) / block.batches
 
 
 def _outside_model(block: Block) -> float:
-    return (block.total_s - block.wait_s - block.checkpoint_s) / block.batches - _in_model(block)
+    return _step(block) - _loading(block) - block.checkpoint_s / block.batches - _in_model(block)
 
 
 def find_laggard(ranks: Sequence[ProcessAttempt]) -> Laggard | None:
@@ -65,10 +93,8 @@ def find_laggard(ranks: Sequence[ProcessAttempt]) -> Laggard | None:
     rows = _aligned(processes) if len(processes) > 1 else []
     if not rows or len(rows[0]) < _FEWEST_BLOCKS:
         return None
-    step_s = median(fmean(b.total_s / b.batches for b in row) for row in rows)
+    step_s = median(fmean(map(_step, row)) for row in rows)
     least_s = max(step_s * _SMALLEST_STEP_FRAC, _SMALLEST_EXCESS_S)
-    # With more ranks, more of them stand out by chance.
-    sigmas = 2.5 + math.sqrt(2 * math.log(len(processes)))
 
     def worst(
         cause: Literal["loader", "compute", "pauses"], phase: PhaseTime, slow: list[int]
@@ -79,26 +105,79 @@ def find_laggard(ranks: Sequence[ProcessAttempt]) -> Laggard | None:
         others = [processes[index].rank for index in slow if index != first]
         return Laggard(processes[first], cause, own[first], peers_s, step_s, others)
 
-    if slow := _outliers(rows, _loading, least_s, sigmas):
+    if slow := _outliers(rows, _loading, least_s):
         return worst("loader", _loading, slow)
-    if slow := _outliers(rows, _computing, least_s, sigmas):
-        # A pause now and then, as for a checkpoint, leaves a rank's quickest batches as they were.
-        at_best = _excesses(rows, _computing_at_best)
-        if slow := [index for index in slow if median(at_best[index]) >= least_s / 2]:
-            return worst("compute", _computing, slow)
-    if all(block.backward_s for row in rows for block in row):
-        outside, inside = _excesses(rows, _outside_model), _excesses(rows, _in_model)
-        pause_s = max(step_s * _SMALLEST_PAUSE_FRAC, _SMALLEST_EXCESS_S)
-        slow = [
-            index
-            for index in range(len(rows))
-            if fmean(outside[index]) >= pause_s
-            and fmean(inside[index]) <= -pause_s / 2
-            and sum(excess >= pause_s for excess in outside[index]) > 1
-        ]
-        if slow:
-            return worst("pauses", _outside_model, slow)
-    return None
+    slow_gpu = None
+    if any(block.device or block.gpu.batches for row in rows for block in row):
+        phased = [column for column in zip(*rows, strict=True) if all(b.gpu.phased for b in column)]
+        if len(phased) < _FEWEST_BLOCKS:
+            return None
+        rows = [list(row) for row in zip(*phased, strict=True)]
+        if slow := _slow_gpus(rows, processes):
+            found = worst("compute", _optimizing, slow)
+            slow_gpu = replace(found, slowdown=found.own_s / found.peers_s)
+    if slow := _slow_computers(rows, least_s):
+        found = worst("compute", _computing, slow)
+        if slow_gpu and slow_gpu.process is found.process and found.peers_s > 0:
+            slowdown = min(slow_gpu.own_s / slow_gpu.peers_s, _slowdown_of_all(found, slow_gpu))
+            return replace(found, slowdown=slowdown)
+        return found
+    if slow_gpu is None and (slow := _pausers(rows, step_s)):
+        return worst("pauses", _outside_model, slow)
+    return slow_gpu
+
+
+def _slowdown_of_all(found: Laggard, slow_gpu: Laggard) -> float:
+    """The others' forward pass may hold their wait for its optimizer step, so that is taken out."""
+    waited_s = slow_gpu.own_s - slow_gpu.peers_s
+    return found.own_s / max(found.peers_s - waited_s, slow_gpu.peers_s)
+
+
+def _slow_computers(rows: Sequence[Sequence[Block]], least_s: float) -> list[int]:
+    if not (slow := _outliers(rows, _computing, least_s)):
+        return []
+    # A pause now and then, as for a checkpoint, leaves a rank's quickest batches as they were.
+    at_best = _excesses(rows, _computing_at_best)
+    # A rank that only waits in its forward pass reaches the backward pass with the others.
+    late = _excesses(rows, _outside_backward)
+    return [
+        index for index in slow if min(median(at_best[index]), fmean(late[index])) >= least_s / 2
+    ]
+
+
+def _slow_gpus(rows: Sequence[Sequence[Block]], processes: Sequence[ProcessAttempt]) -> list[int]:
+    """The optimizer step is the same work on every rank, whatever its batch."""
+    if min(_optimizing(block) for row in rows for block in row) < _SHORTEST_OPTIMIZER_S:
+        return []
+    if not (slow := _outliers(rows, _optimizing, 0.0, _SMALLEST_SLOWDOWN)):
+        return []
+    shards = [(process.model and process.model.local_parameter_bytes) or 0 for process in processes]
+    on_gpu, on_host = _excesses(rows, _optimizing), _excesses(rows, _launching_optimizer)
+    elsewhere = _excesses(rows, lambda block: _step(block) - _in_model(block))
+
+    def is_the_gpu(index: int) -> bool:
+        row, half_s = rows[index], fmean(on_gpu[index]) / 2
+        queued = fmean(map(_optimizing, row)) > fmean(map(_launching_optimizer, row)) * _QUEUED
+        slow_host = not queued and fmean(on_host[index]) >= half_s
+        waits = fmean(elsewhere[index]) <= -half_s  # for the others, as when clipping gradients
+        has_more = shards[index] > median(shards[:index] + shards[index + 1 :]) * _LARGER_SHARD
+        return not (slow_host or waits or has_more)
+
+    return list(filter(is_the_gpu, slow))
+
+
+def _pausers(rows: Sequence[Sequence[Block]], step_s: float) -> list[int]:
+    if not all(block.backward_per_batch_s for row in rows for block in row):
+        return []
+    outside, inside = _excesses(rows, _outside_model), _excesses(rows, _in_model)
+    pause_s = max(step_s * _SMALLEST_PAUSE_FRAC, _SMALLEST_EXCESS_S)
+    return [
+        index
+        for index in range(len(rows))
+        if fmean(outside[index]) >= pause_s
+        and fmean(inside[index]) <= -pause_s / 2
+        and sum(excess >= pause_s for excess in outside[index]) > 1
+    ]
 
 
 def _aligned(processes: Sequence[ProcessAttempt]) -> list[list[Block]]:
@@ -123,15 +202,19 @@ def _excesses(rows: Sequence[Sequence[Block]], phase: PhaseTime) -> list[list[fl
 
 
 def _outliers(
-    rows: Sequence[Sequence[Block]], phase: PhaseTime, least_s: float, sigmas: float
+    rows: Sequence[Sequence[Block]],
+    phase: PhaseTime,
+    least_s: float,
+    least_frac: float = _SMALLEST_PHASE_FRAC,
 ) -> list[int]:
     """The ranks whose excess is large enough to matter, and too regular to be chance."""
+    sigmas = 2.5 + math.sqrt(2 * math.log(len(rows)))  # with more ranks, more stand out by chance
     found = []
     for index, excesses in enumerate(_excesses(rows, phase)):
         kept = sorted(excesses)[1:-1]  # one recompilation or hiccup decides nothing
         excess = fmean(kept)
         peers_s = fmean(map(phase, rows[index])) - fmean(excesses)
-        if excess < max(least_s, peers_s * _SMALLEST_PHASE_FRAC):
+        if excess < max(least_s, peers_s * least_frac):
             continue
         # Yuen's standard error for a trimmed mean.
         clipped = [kept[0], *kept, kept[-1]]

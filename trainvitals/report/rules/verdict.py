@@ -2,17 +2,27 @@
 
 from dataclasses import dataclass
 
+from trainvitals.report.aggregate.gpu_time import Idle
 from trainvitals.report.aggregate.history import History
 from trainvitals.report.aggregate.pace import FEWEST_BATCHES, SHORTEST_S, Pace
 from trainvitals.report.aggregate.step_ledger import WARM_UP_BATCHES
-from trainvitals.report.results import Verdict
+from trainvitals.report.results import Cost, Verdict
+from trainvitals.report.rules.costs.device import copy_action, launch_action
+from trainvitals.report.rules.costs.registry import HOST_CAUSES, all_costs, describe
 from trainvitals.report.rules.findings import waiting
 from trainvitals.report.rules.findings.checkpoints import slow_checkpoints
 from trainvitals.report.rules.stragglers import Laggard
 from trainvitals.report.rules.summary import RunSummary
-from trainvitals.report.units import duration, percent, plural
+from trainvitals.report.units import duration, one_line, percent, plural
 
 _OVERHEAD_FRAC = 0.3
+_IDLE_FRAC = 0.25
+_NOTABLE_FRAC = 0.05
+_BETWEEN_CAUSES = ("callback", "checkpoint", "gc")
+_INSIDE_CAUSES = ("copy", "sync", "launch", "user_code", "gc", "recompile")
+_LESS_OVERHEAD = (
+    "Log less often, look for a slow callback, or do more in each step with a larger batch."
+)
 
 
 @dataclass
@@ -41,13 +51,18 @@ def judge(run: RunSummary) -> Judgement:
         summary = f"The GPU was {util_pct:.0f}% busy during training."
         return Judgement("compute_bound", summary, gpus_kept_busy=True)
 
-    judgement, starved_frac, advised = _by_overhead(run), waiting.starved_frac(run), None
+    if device := pace.all.untimed_device:
+        return _untimed(device)
+
+    idle, starved_frac, advised = pace.all.idle, waiting.starved_frac(run), None
+    judgement, lost_frac = _apart_from_waiting(run, idle)
     if found := waiting.starved(run):
         advised = waiting.loader_advice(run, run.history.main[0], pace.all).num_workers
-        if judgement.verdict != "overhead_bound" or starved_frac >= pace.all.overhead_frac:
+        if starved_frac >= lost_frac:
             judgement = Judgement("input_bound", found.message, found.action)
     if (found := waiting.straggler(run)) and run.laggard:
-        if judgement.verdict != "input_bound" or run.laggard.cost_frac >= starved_frac:
+        rival = {"input_bound": starved_frac, "host_bound": lost_frac}.get(judgement.verdict, 0.0)
+        if run.laggard.cost_frac >= rival:
             judgement = Judgement("straggler", found.message, found.action)
         judgement.straggler = run.laggard
     judgement.advised_num_workers = advised
@@ -72,38 +87,123 @@ def _too_little(history: History, pace: Pace) -> Judgement:
     )
 
 
-def _by_overhead(run: RunSummary) -> Judgement:
-    """The verdict if neither the loader nor a straggler is to blame."""
+def _untimed(device: str) -> Judgement:
+    on_cuda = device.startswith("cuda")
+    return Judgement(
+        "inconclusive",
+        f"Training ran on {one_line(device, 30)}, whose work "
+        f"{'was not' if on_cuda else 'cannot be'} timed. The host runs ahead of such a device, so "
+        "its own times do not show what training waits for.",
+        "Leave `gpu_timing` on, outside any CUDA graph capture."
+        if on_cuda
+        else "To test the loader, train on one batch kept in memory, and compare the speeds.",
+    )
+
+
+def _apart_from_waiting(run: RunSummary, idle: Idle | None) -> tuple[Judgement, float]:
+    """The verdict if neither the loader nor a straggler is to blame, and the share lost."""
     pace = run.pace
     if not pace.all.compute_s:
-        return Judgement("inconclusive", "The time spent in the model was not measured.")
-    blocks = pace.by_rank.values()
-    on_gpu = pace.all.gpu_idle_frac is not None
-    overhead = min(block.overhead_frac for block in blocks)
-    saving = max(block.share(block.checkpoint_s) for block in blocks)
-    if saving >= _OVERHEAD_FRAC and (not on_gpu or overhead >= _OVERHEAD_FRAC):
-        if slow := slow_checkpoints(run):
-            return Judgement("overhead_bound", slow.message, slow.action)
+        return Judgement("inconclusive", "The time spent in the model was not measured."), 0.0
+    saving = max(block.share(block.checkpoint_s) for block in pace.by_rank.values())
+    if saving >= _OVERHEAD_FRAC and (idle is None or _between_frac(pace) >= _OVERHEAD_FRAC):
         summary = f"Saving checkpoints takes {percent(saving)} of the training time."
-        return Judgement("overhead_bound", summary, "Save less often.")
+        slow = slow_checkpoints(run)
+        words = (slow.message, slow.action) if slow else (summary, "Save less often.")
+        return Judgement("overhead_bound", *words), pace.all.overhead_frac
+    return _on_host(run) if idle is None else _on_gpu(run, idle)
+
+
+def _between_frac(pace: Pace) -> float:
+    """On the rank with least of it, since the others may be waiting there."""
+    return min(block.overhead_frac for block in pace.by_rank.values())
+
+
+def _largest(costs: list[Cost], causes: tuple[str, ...], of_frac: float) -> Cost | None:
+    """The largest cost among these, if it explains a good part of what was lost."""
+    return next((cost for cost in costs if cost.cause in causes and cost.frac >= of_frac / 4), None)
+
+
+def _on_host(run: RunSummary) -> tuple[Judgement, float]:
+    pace, overhead = run.pace, _between_frac(run.pace)
+    outside = [cost for cost in all_costs(run) if cost.cause in HOST_CAUSES]
+    if (outside_frac := sum(cost.frac for cost in outside)) >= max(_IDLE_FRAC, overhead / 2):
+        summary = (
+            f"{percent(outside_frac)} of the time goes to work outside the model, above all to "
+            f"{one_line(describe(outside[0]), 200)}."
+        )
+        return Judgement("overhead_bound", summary, outside[0].action), max(outside_frac, overhead)
     if overhead < _OVERHEAD_FRAC:
-        busy = 1 - pace.all.starved_frac - pace.all.overhead_frac
-        subject = "The GPU is at work for" if on_gpu else "The model's own work takes"
-        return Judgement(
-            "compute_bound",
-            f"{subject} {percent(busy)} of the training time, and the loader costs "
-            f"{percent(pace.all.starved_frac)}.",
-        )
-    if pace.world_size > 1 and not on_gpu:
-        return Judgement(
-            "inconclusive",
+        busy = 1 - pace.starved_frac - max(pace.all.overhead_frac, outside_frac)
+        summary = f"The model's own work takes {percent(max(busy, 0.0))} of the training time"
+        return Judgement("compute_bound", f"{summary}, and {_loader_costs(pace)}."), 0.0
+    if pace.world_size > 1:
+        summary = (
             f"{percent(overhead)} of the training time passes between batches, which with several "
-            "ranks may be logging and callbacks or may be waiting for the others.",
-            "Run one rank alone to tell them apart.",
+            "ranks may be logging and callbacks or may be waiting for the others."
         )
-    subject = "The GPU idles for" if on_gpu else "Logging, callbacks and the loop itself take"
-    return Judgement(
-        "overhead_bound",
-        f"{subject} {percent(overhead)} of the training time, between batches and not for data.",
-        "Log less often, look for a slow callback, or do more in each step with a larger batch.",
+        return Judgement("inconclusive", summary, "Run one rank alone to tell them apart."), 0.0
+    summary = (
+        f"Logging, callbacks and the loop itself take {percent(overhead)} of the training time, "
+        "between batches and not for data."
     )
+    return Judgement("overhead_bound", summary, _LESS_OVERHEAD), overhead
+
+
+def _on_gpu(run: RunSummary, idle: Idle) -> tuple[Judgement, float]:
+    pace = run.pace
+    between, inside = _between_frac(pace), idle.copy + (idle.inside or 0.0)
+    lost = idle.loader + between + inside
+    if lost < _IDLE_FRAC:
+        return _well_supplied(run, idle), 0.0
+    costs = all_costs(run)
+    if between > inside:
+        summary = (
+            f"The GPU idles for {percent(between)} of the training time, between batches and not "
+            "for data."
+        )
+        found = _largest(costs, _BETWEEN_CAUSES, between)
+        advice = found.action if found else _LESS_OVERHEAD
+        return Judgement("overhead_bound", summary, advice), between
+    if (busy := pace.all.gpu_busy_frac) is None:
+        summary = f"Copies to the GPU block it for {percent(inside)} of the training time."
+        return Judgement("host_bound", summary, copy_action(run)), inside
+    summary = (
+        f"The GPU runs kernels for only {percent(busy)} of the training time. It idles inside "
+        f"steps for {percent(inside)}, since the host does not keep it supplied."
+    )
+    found = _largest(costs, _INSIDE_CAUSES, inside)
+    return Judgement("host_bound", summary, found.action if found else launch_action(run)), inside
+
+
+def _well_supplied(run: RunSummary, idle: Idle) -> Judgement:
+    """The verdict if no large loss was seen. Without utilisation, one may still be hidden."""
+    pace = run.pace
+    if (busy := pace.all.gpu_busy_frac) is not None:
+        summary = f"The GPU runs kernels for {percent(busy)} of the training time"
+        return Judgement("compute_bound", f"{summary}, and {_loader_costs(pace)}.")
+    no_readings = "It takes a longer run, or NVML readings of a GPU that is not shared, to tell."
+    if idle.unsure >= _NOTABLE_FRAC and idle.loader + idle.between + idle.unsure >= _IDLE_FRAC:
+        summary = (
+            f"{percent(idle.unsure)} of the GPU's time passes outside the model, in fetches, "
+            "transfers or between epochs. That may be work or may be waiting."
+        )
+        return Judgement("inconclusive", summary, no_readings)
+    if pace.all.gpu.host_gets_ahead is False:
+        if pace.all.gpu.phased:
+            summary = "The GPU finishes its work as fast as the host can queue it."
+            return Judgement("host_bound", summary, launch_action(run))
+        summary = (
+            "The GPU has no work left when a batch ends. The loop may wait for it, as at "
+            f"`.item()`, or may be too slow to keep it busy; {_loader_costs(pace)}."
+        )
+        return Judgement("inconclusive", summary, "`agent.watch(model)` tells them apart.")
+    return Judgement(
+        "compute_bound",
+        f"Steps take {percent(1 - pace.starved_frac - idle.between)} of the GPU's time, and "
+        f"{_loader_costs(pace)}. Gaps inside steps were not measured.",
+    )
+
+
+def _loader_costs(pace: Pace) -> str:
+    return f"the loader costs {percent(pace.starved_frac)}"

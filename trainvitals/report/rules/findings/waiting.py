@@ -3,7 +3,7 @@
 from trainvitals.pipeline.events import Scalar
 from trainvitals.report.aggregate.history import ProcessAttempt
 from trainvitals.report.aggregate.step_ledger import Block
-from trainvitals.report.rules.loader_advice import LoaderAdvice, advise
+from trainvitals.report.rules.loader_advice import LoaderAdvice, advise, advise_on_stalls
 from trainvitals.report.rules.registry import Found, finding
 from trainvitals.report.rules.stragglers import Laggard
 from trainvitals.report.rules.summary import RunSummary
@@ -12,6 +12,7 @@ from trainvitals.report.units import duration, one_line, percent, rank_list
 _STARVED_FRAC = 0.15
 _BUSY_UTIL_PCT = 90  # on one rank only: a GPU that spins in a collective looks busy too
 _SPARE_UTIL_PCT = 1
+_TAKING_TURNS = 2.0  # times the average rank's wait
 
 
 def busy_util_pct(run: RunSummary) -> float | None:
@@ -23,8 +24,11 @@ def busy_util_pct(run: RunSummary) -> float | None:
     return util_pct if util_pct >= _BUSY_UTIL_PCT else None
 
 
-def _can_tell(run: RunSummary) -> bool:
-    return run.pace.enough and run.pace.all.data_wait_frac is not None and not busy_util_pct(run)
+def can_tell(run: RunSummary) -> bool:
+    """Whether the times that were measured can show what training waits for."""
+    block = run.pace.all
+    measured = block.data_wait_frac is not None and not block.untimed_device
+    return run.pace.enough and measured and not busy_util_pct(run)
 
 
 def starved_frac(run: RunSummary) -> float:
@@ -32,17 +36,25 @@ def starved_frac(run: RunSummary) -> float:
     laggard = run.laggard
     if laggard and laggard.cause == "loader":
         return laggard.peers_s / laggard.step_s
-    return run.pace.all.starved_frac
+    return run.pace.starved_frac
+
+
+def _stall_in_turns(run: RunSummary) -> bool:
+    """Whether the ranks wait mostly for each other's loaders, at different steps."""
+    worst = max((block.starved_frac for block in run.pace.by_rank.values()), default=0.0)
+    return run.pace.starved_frac > worst * _TAKING_TURNS
 
 
 def loader_advice(run: RunSummary, process: ProcessAttempt, block: Block) -> LoaderAdvice:
+    if _stall_in_turns(run) and block.epoch_wait_s <= block.wait_s / 2:
+        return advise_on_stalls(process.loader)
     nodes = (node for node in run.hardware.polled_nodes if node.host == process.host)
     return advise(block, process.loader, next(nodes, None))
 
 
 @finding("Starved of data")
 def starved(run: RunSummary) -> Found | None:
-    if not _can_tell(run) or starved_frac(run) < _STARVED_FRAC:
+    if not can_tell(run) or starved_frac(run) < _STARVED_FRAC:
         return None
     pace, first = run.pace, run.history.main[0]
     evidence: dict[str, Scalar | None] = {"data_wait_frac": pace.all.data_wait_frac}
@@ -53,7 +65,13 @@ def starved(run: RunSummary) -> Found | None:
     alone = len(pace.by_rank) == 1 < pace.world_size
     if alone:
         subject = f"Rank {first.rank} waits"
-    message = f"{subject} for data {percent(pace.all.starved_frac)} of the time."
+    message = f"{subject} for data {percent(starved_frac(run))} of the time."
+    if _stall_in_turns(run):
+        message = (
+            f"The ranks wait for data {percent(starved_frac(run))} of the time. Each one's own "
+            f"loader costs {percent(pace.all.starved_frac)}, but they stall at different steps, "
+            "and every stall holds up all of them."
+        )
     if not alone and (speedup := pace.speedup_if_fed):
         evidence["speedup_if_fed"] = speedup
         message += f" It would run about {speedup:.1f}x as fast if the loader kept up."
@@ -62,10 +80,12 @@ def starved(run: RunSummary) -> Found | None:
 
 @finding("Slow rank", live="never")
 def straggler(run: RunSummary) -> Found | None:
-    laggard = run.laggard if _can_tell(run) else None
+    laggard = run.laggard if can_tell(run) else None
     if laggard is None or laggard.cause == "pauses":
         return None
     if laggard.cause == "compute":
+        if laggard.slowdown is not None:
+            return _slow_gpu(run, laggard, laggard.slowdown)
         action = "Check that rank for larger batches, a throttled or shared GPU, or busy CPUs."
         return _lagging(run, laggard, "computes slowly: outside the backward pass it takes", action)
     advice = loader_advice(run, laggard.process, run.pace.by_rank[laggard.process.rank])
@@ -75,23 +95,46 @@ def straggler(run: RunSummary) -> Found | None:
 
 @finding("A rank keeps pausing", live="never")
 def rank_pauses(run: RunSummary) -> Found | None:
-    laggard = run.laggard if _can_tell(run) else None
+    laggard = run.laggard if can_tell(run) else None
     if laggard is None or laggard.cause != "pauses":
         return None
     action = "If it saves checkpoints or logs there, do so less often or in the background."
     return _lagging(run, laggard, "pauses outside the model for", action)
 
 
-def _lagging(run: RunSummary, laggard: Laggard, does: str, action: str) -> Found:
-    process = laggard.process
-    who = f"Rank {process.rank}"
+def _who(run: RunSummary, process: ProcessAttempt) -> str:
     if process.host and len(run.hardware.nodes) > 1:
-        who += f" on {one_line(process.host, 60)}"
+        return f"Rank {process.rank} on {one_line(process.host, 60)}"
+    return f"Rank {process.rank}"
+
+
+def _slow_gpu(run: RunSummary, laggard: Laggard, slowdown: float) -> Found:
     message = (
-        f"{who} {does} {duration(laggard.own_s)} a batch against {duration(laggard.peers_s)} "
-        f"elsewhere, which costs every rank {percent(laggard.cost_frac)} of its time."
+        f"{_who(run, laggard.process)} has a slow GPU: the same work takes {slowdown:.2f} times as "
+        f"long there, which costs every rank about {percent(laggard.cost_frac)} of its time."
     )
+    action = "Check that GPU's clocks and temperature, and whether it is shared, or avoid the node."
+    return _found(laggard, message, action)
+
+
+def _lagging(run: RunSummary, laggard: Laggard, does: str, action: str) -> Found:
+    message = (
+        f"{_who(run, laggard.process)} {does} {duration(laggard.own_s)} a batch against "
+        f"{duration(laggard.peers_s)} elsewhere, which costs every rank "
+        f"{percent(laggard.cost_frac)} of its time."
+    )
+    return _found(laggard, message, action)
+
+
+def _found(laggard: Laggard, message: str, action: str) -> Found:
     if laggard.others:
         message += f" The same holds for {rank_list(laggard.others)}."
-    times = {"own_s": laggard.own_s, "peers_s": laggard.peers_s, "step_s": laggard.step_s}
-    return Found(message, action, {"rank": process.rank, "cause": laggard.cause, **times})
+    evidence: dict[str, Scalar | None] = {
+        "rank": laggard.process.rank,
+        "cause": laggard.cause,
+        "own_s": laggard.own_s,
+        "peers_s": laggard.peers_s,
+        "step_s": laggard.step_s,
+        "slowdown": laggard.slowdown,
+    }
+    return Found(message, action, evidence)
