@@ -180,7 +180,7 @@ class Recorder:
             index = loop.batches if index is None else operator.index(index)
             loop.batches = index + 1
         if progress.accelerator is None and (index or 0) < _BATCHES_TO_FIND_DEVICE:
-            self.use_device(training_device(self._model() if self._model else None, data))
+            self.use_device(self._call(training_device, self._model and self._model(), data))
         if step is None:
             step = self._next_step if stage == "train" else progress.step or self._next_step
         progress.thread_id = get_ident()

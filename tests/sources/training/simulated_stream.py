@@ -16,13 +16,21 @@ class Stream:
             "current_device": lambda: 0,
             "current_stream": lambda device=None: self,
             "is_current_stream_capturing": lambda: self.capturing,
+            "device_count": lambda: 1,
+            "memory_stats_as_nested_dict": lambda _: {"allocated_bytes": {"all": {"current": 1}}},
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
+        for module in ("gpu_timer", "host_clock"):
+            monkeypatch.setattr(f"trainvitals.sources.training.{module}.perf_counter", self.now)
+
+    def now(self):
+        return self.host_time
 
     def host_works(self, seconds):
         self.host_time += seconds
 
     def launch(self, seconds):
+        self.host_time += 1e-9
         self.idle_s += max(0.0, self.host_time - self.free_at)
         self.free_at = max(self.free_at, self.host_time) + seconds
 

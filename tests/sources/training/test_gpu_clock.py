@@ -34,7 +34,7 @@ def test_time_in_the_loader_is_idle_only_once_the_queue_runs_dry(stream, load_s,
         stream.host_catches_up()
     first, *rest = events("run", "step")
     assert "gpu_idle_s" not in first
-    assert [step["gpu_idle_s"] for step in rest] == pytest.approx([idle_s] * 19)
+    assert [step["gpu_idle_s"] for step in rest] == pytest.approx([idle_s] * 19, abs=1e-6)
     assert total("gpu_busy_s") == pytest.approx(2.0)
 
 
@@ -78,7 +78,7 @@ def test_a_failing_gpu_costs_only_the_gpu_figures(stream, fault, monkeypatch):
     stream.broken = fault == "errors"
     with Agent(CONFIG, dir="run") as agent:
         assert len(list(agent.steps(range(2000)))) == 2000
-        assert len(agent.recorder._timer.gpu.queue.waiting) <= 512
+        assert len(agent.recorder._clock.gpu.waiting) <= 512
     assert [step["batch"] for step in events("run", "step")] == list(range(2000))
     assert total("gpu_busy_s") == 0
 

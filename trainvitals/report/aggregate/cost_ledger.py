@@ -49,7 +49,5 @@ class CostLedger:
         block.wait_s += wait_s
         if event.batch == 0:
             block.epoch_wait_s += wait_s
-        if event.gpu_idle_s is not None:
-            block.gpu_timed_s += wall_s
-            block.gpu_idle_s += event.gpu_idle_s
-            block.gpu_starved_s += min(event.gpu_idle_s, wait_s)
+        block.device = event.device
+        block.gpu.extend([event])

@@ -96,6 +96,7 @@ class ProcessAttempt:
                 self.forecaster.add(event)  # in their order, which tells it what went together
 
     def _add_gpu_polls(self, polls: Sequence[GpuEvent]) -> None:
+        self.steps.add_polls(polls)
         by_device = defaultdict(list)
         for poll in polls:
             by_device[poll.uuid or poll.index].append(poll)

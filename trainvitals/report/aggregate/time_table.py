@@ -32,14 +32,13 @@ def time_spent(history: History) -> TimeSpent:
 
 def _parts(process: ProcessAttempt) -> Sequence[float]:
     steps = process.steps
-    training = pooled(steps.blocks.values())
+    training = steps.steady()
     accounted = steps.startup_s + steps.evaluation_s + steps.checkpoint_s
     accounted += training.total_s - training.checkpoint_s
     return (
         process.lead_in_s + max(process.wall_s, accounted),
         process.lead_in_s + steps.startup_s,
-        training.wait_s,
-        training.compute_s,
+        *training.parts(),
         steps.evaluation_s,
         steps.checkpoint_s,
     )

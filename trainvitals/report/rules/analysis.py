@@ -51,6 +51,7 @@ def analyse(history: History) -> Report:
         last_step=last_step(history),
         data_wait_frac=pace.all.data_wait_frac,
         gpu_idle_frac=pace.all.gpu_idle_frac,
+        gpu_busy_frac=pace.all.gpu_busy_frac,
         speedup_if_fed=None if judgement.gpus_kept_busy else pace.speedup_if_fed,
         num_workers=loader.workers if loader else None,
         advised_num_workers=advised_workers,
@@ -142,6 +143,7 @@ def _rank_summaries(ranks: Sequence[ProcessAttempt], pace: Pace) -> list[RankSum
 
 
 def summarise_rank(process: ProcessAttempt, block: Block) -> RankSummary:
+    wait_s, compute_s = block.parts()
     return RankSummary(
         rank=process.rank,
         host=process.host,
@@ -149,7 +151,7 @@ def summarise_rank(process: ProcessAttempt, block: Block) -> RankSummary:
         last_step=process.last_step,
         samples_per_s=block.samples_per_s,
         step_s=block.step_s,
-        data_wait_s=block.wait_s / block.batches if block.data_wait_frac is not None else None,
-        compute_s=block.compute_s / block.batches if block.batches else None,
-        backward_s=block.backward_s / block.batches if block.backward_s else None,
+        data_wait_s=wait_s / block.batches if block.data_wait_frac is not None else None,
+        compute_s=compute_s / block.batches if block.batches else None,
+        backward_s=block.backward_per_batch_s,
     )
