@@ -4,11 +4,13 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from trainvitals.pipeline.events import BUILT_IN_EVENTS, Event, is_plugin_kind, kind_of
+from trainvitals.pipeline.events import BUILT_IN_EVENTS, Event, StepEvent, is_plugin_kind, kind_of
+from trainvitals.pipeline.workers.event_size import SMALL_EVENT_BYTES, size_of
 from trainvitals.pipeline.workers.sink_worker import SinkWorker
 
 PATIENCE_S = 5.0
 _LAST_TRY_S = 1.0
+_ALL_QUEUES_BYTES = 144_000_000
 
 
 class Bus:
@@ -18,6 +20,8 @@ class Bus:
         self.sink_workers = sink_workers
         self._routes: dict[type, tuple[SinkWorker, ...]] = {}
         self._open = True
+        for worker in sink_workers:
+            worker.max_bytes = min(worker.max_bytes, _ALL_QUEUES_BYTES // len(sink_workers))
 
     def publish(self, event: Event, block: bool = False) -> None:
         """Safe from any thread. Only a `block` caller is ever slowed by a full queue."""
@@ -25,6 +29,10 @@ class Bus:
             sink_workers = self._routes[type(event)]
         except KeyError:
             sink_workers = self._route(type(event))
+        if type(event) is not StepEvent and (size := size_of(event)) > SMALL_EVENT_BYTES:
+            for worker in sink_workers:
+                worker.offer(event, block, size)
+            return
         for worker in sink_workers:
             queue = worker.queue
             if len(queue) < worker.wake_at:

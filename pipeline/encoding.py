@@ -1,6 +1,7 @@
 """Events as strict JSON, in which NaN and the infinities are strings."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,10 @@ import msgspec
 from trainvitals.pipeline.events import Event
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+LONGEST_LINE_BYTES = 1 << 24  # of events.jsonl: none longer is written, and none longer is read
+
+_TERMINAL_CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]")  # JSON itself escapes only those below 32
+_LARGEST_FLOAT_BITS = 1024
 
 
 def encodable(text: str) -> str:
@@ -32,6 +37,8 @@ def spell(number: float) -> str:
 def _strict(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else spell(value)
+    if isinstance(value, int) and value.bit_length() > _LARGEST_FLOAT_BITS:
+        return spell(math.inf if value > 0 else -math.inf)
     if isinstance(value, str):
         return encodable(value)
     if isinstance(value, dict):
@@ -44,7 +51,8 @@ def _strict(value: Any) -> Any:
 def json_text(value: Any) -> bytes:
     """Any value as strict JSON. One odd field must not cost a batch of other events."""
     try:
-        return _encoder.encode(_strict(msgspec.to_builtins(value, enc_hook=_fallback)))
+        data = _encoder.encode(_strict(msgspec.to_builtins(value, enc_hook=_fallback)))
+        return _TERMINAL_CONTROLS.sub(lambda match: b"\\u%04x" % match[0][-1], data)
     except Exception:
         if not isinstance(value, Event):
             return _encoder.encode(f"<{type(value).__name__} that JSON cannot hold>")

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from typing import Protocol
 
 
@@ -32,11 +33,32 @@ def forget(recording: Recording) -> None:
     _open.pop(recording, None)
 
 
+def despite_interrupts(*steps: Callable[[], object], hurry: Callable[[], object]) -> None:
+    """Runs every step, and only then raises a Ctrl-C or a signal handler's exception.
+
+    The step that is first interrupted runs again, so each must be safe to repeat. A second
+    interruption calls `hurry`, and ends its step.
+    """
+    interruption: BaseException | None = None
+    remaining = list(steps)
+    while remaining:
+        try:
+            remaining[0]()
+        except BaseException as error:
+            if interruption is None:
+                interruption = error
+                continue
+            hurry()
+        del remaining[0]
+    if interruption is not None:
+        raise interruption
+
+
 def _close_all() -> None:
     interactive = hasattr(sys, "ps1") or ("IPython" in sys.modules and _in_ipython())
     error = sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None))
     for recording in reversed(list(_open)):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(BaseException):  # a Ctrl-C must not cost the others their tails
             recording.close(error)
 
 

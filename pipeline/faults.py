@@ -7,22 +7,38 @@ from collections import Counter
 from collections.abc import Iterator
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_MOST_WARNINGS = 200
+_LINE_BREAKS = re.compile(r"[\n\u2028\u2029]")
+_MOST_WARNINGS = 200  # for each origin, so that a talkative one cannot silence another
+_LONGEST_MESSAGE = 4000
 
 
 class ConfigError(ValueError):
     """A mistake in the configuration, or a run directory that cannot be used."""
 
 
+def _spelled_out(match: re.Match[str]) -> str:
+    return ascii(match.group())[1:-1]
+
+
 def printable(text: str) -> str:
     """Spells out control characters, so that a user's text cannot drive the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
+    return _CONTROL_CHARACTERS.sub(_spelled_out, text)
+
+
+def shortened(text: str, longest: int) -> str:
+    """Keeps both ends of a text that is too long to show."""
+    if len(text) <= longest:
+        return text
+    half = longest // 2
+    return f"{text[:half]}[{len(text) - 2 * half:,} characters left out]{text[-half:]}"
 
 
 def say(message: str) -> None:
-    """Tells the user on stderr. Not `warnings.warn`, which a filter can turn into an error."""
+    """Writes one line to stderr. Not `warnings.warn`, which a filter can turn into an error."""
+    line = printable(shortened(message, _LONGEST_MESSAGE))
+    line = _LINE_BREAKS.sub(_spelled_out, line)
     with contextlib.suppress(Exception):  # stderr may be closed, or on a full disk
-        sys.stderr.write(f"trainvitals: {printable(message)}\n")
+        sys.stderr.write(f"trainvitals: {line}\n")
         sys.stderr.flush()
 
 
@@ -41,12 +57,21 @@ class Faults:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self._said: set[tuple[str, str]] = set()
+        self._notices: Counter[str] = Counter()
 
     def notice(self, origin: str, message: str, *, key: str | None = None) -> None:
         """Says `message` once per `key` (by default, per text), without counting a fault."""
-        sort = (origin, message if key is None else key)
-        if sort not in self._said and len(self._said) < _MOST_WARNINGS:
-            self._said.add(sort)
+        key = message if key is None else key
+        if (origin, key) not in self._said and self._notices[origin] <= _MOST_WARNINGS:
+            self._notices[origin] += 1
+            if self._notices[origin] > _MOST_WARNINGS:
+                message = f"{_MOST_WARNINGS} warnings so far; further ones are not shown"
+            self.alert(origin, message, key=key)
+
+    def alert(self, origin: str, message: str, *, key: str) -> None:
+        """Says `message` once per `key`, however much else was said. Keys must be few."""
+        if (origin, key) not in self._said:
+            self._said.add((origin, key))
             say(f"{origin}: {message}")
 
     def record(self, origin: str, message: str, *, key: str | None = None) -> None:
@@ -54,7 +79,13 @@ class Faults:
         self.notice(origin, message, key=key)
 
     def survived(self, origin: str, error: BaseException) -> None:
-        self.record(origin, f"{describe(error)} (training goes on)", key=type(error).__name__)
+        self.counts[origin] += 1
+        self.mention(origin, error)
+
+    def mention(self, origin: str, error: BaseException) -> None:
+        """Warns of each sort of exception once, without counting a fault."""
+        sort = f"{type(error).__name__} {error.errno if isinstance(error, OSError) else ''}"
+        self.alert(origin, f"{describe(error)} (training goes on)", key=sort)
 
     @contextlib.contextmanager
     def surviving(self, origin: str) -> Iterator[None]:

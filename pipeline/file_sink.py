@@ -4,21 +4,24 @@ from pathlib import Path
 
 from trainvitals.pipeline.plugins import Run, Sink
 from trainvitals.pipeline.rundir.layout import rank_folder
+from trainvitals.pipeline.rundir.open_folder import OpenFolder
 
 
 class FileSink(Sink):
     """A sink that writes files. `dir` is inside the run directory unless it is absolute."""
 
+    claimed: OpenFolder | None = None  # `run.dir`, as it was when the runtime claimed it
+
     def __init__(self, dir: Path | None = None, all_ranks: bool = False) -> None:
         self._dir = Path(dir or ".")
         self.all_ranks = all_ranks
 
-    def make_folder(self, run: Run) -> Path:
+    def open_folder(self, run: Run) -> OpenFolder:
         if not self._dir.is_absolute():
-            folder = run.dir / self._dir
-        elif run.is_launcher:
-            folder = self._dir / run.dir.name
-        else:
-            folder = rank_folder(self._dir, run.rank)
+            return (self.claimed or OpenFolder(run.dir)).subfolder(self._dir)
+        folder = self._dir / run.dir.name if run.is_launcher else rank_folder(self._dir, run.rank)
         folder.mkdir(parents=True, exist_ok=True)
-        return folder
+        return OpenFolder(folder)
+
+    def make_folder(self, run: Run) -> Path:
+        return self.open_folder(run).path

@@ -1,5 +1,6 @@
 """One attempt of one process: starts the sinks and sources, and stops them within bounds."""
 
+import contextlib
 import os
 import socket
 import time
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from trainvitals.pipeline.bus import PATIENCE_S, Bus, wait_for
 from trainvitals.pipeline.config.loader import Config
 from trainvitals.pipeline.events import Event, FindingEvent, GpuEvent, HealthEvent, RunEvent
+from trainvitals.pipeline.exit_hooks import despite_interrupts
 from trainvitals.pipeline.faults import Faults, say
 from trainvitals.pipeline.file_sink import FileSink
 from trainvitals.pipeline.plugins import Probe, Progress, Run
@@ -55,6 +57,10 @@ class Runtime:
         sources = [(entry, entry.build()) for entry in config.sources]
         self.config = config
         self.place = claim()
+        self.has_folder = True
+        for _, sink in sinks:
+            if isinstance(sink, FileSink):
+                sink.claimed = self.place.folder
         self.faults = faults = faults or Faults()
         self.progress = Progress()
         self.run = Run(
@@ -92,11 +98,14 @@ class Runtime:
         workers = [worker for worker in self._source_workers if worker.opened]
         return [(w.name, w.source) for w in workers if isinstance(w.source, Probe)]
 
-    def start(self, command: Sequence[str] | None) -> None:
-        """Without a `command` there is no `run.json`, as in a logger's folder."""
+    def start(self, command: Sequence[str] | None, *, strict: bool = True) -> None:
+        """Without a `command` there is no `run.json`, as in a logger's folder.
+
+        With `strict`, a sink's ConfigError is raised; without, the others go on.
+        """
         sink_workers = self.bus.sink_workers
-        self._heartbeat.start()
         try:
+            self._heartbeat.start()
             if command is not None:
                 masked = mask_command(command, self.config.substituted)
                 self._heartbeat.record_start(self._launch, masked)
@@ -107,8 +116,10 @@ class Runtime:
                 time.monotonic() + _OPEN_WAIT_S,
             )
             for worker in sink_workers:
-                if worker.mistake is not None:
+                if worker.mistake is not None and strict:
                     raise worker.entry.node.error(worker.entry.key, str(worker.mistake))
+                if worker.mistake is not None:
+                    self.faults.survived(worker.name, worker.mistake)
         except BaseException:
             for worker in sink_workers:
                 worker.abandon()
@@ -116,10 +127,13 @@ class Runtime:
             self._heartbeat.stop()
             stopping = [self._heartbeat, *(worker for worker in sink_workers if worker.opened)]
             _wait_until(lambda: _all_finished(stopping), time.monotonic() + _OPEN_WAIT_S)
+            with contextlib.suppress(OSError):
+                self.place.ownership.release()  # the heartbeat's thread may never have started
             raise
         self.publish(self._start_event())
         for source in self._source_workers:
-            source.start()
+            with self.faults.surviving(source.name):  # the job may be at its limit of threads
+                source.start()
         probes = [source for source in self._source_workers if isinstance(source.source, Probe)]
         _wait_until(lambda: all(probe.tried for probe in probes), time.monotonic() + _OPEN_WAIT_S)
 
@@ -139,23 +153,52 @@ class Runtime:
         self.bus.publish(event, block)
 
     def close(self, ending: RunEvent, conclude: Callable[[], None] | None = None) -> None:
-        """`conclude` runs once the sinks have everything, and may still publish."""
+        """`conclude` runs once the sinks have everything, and may still publish.
+
+        One Ctrl-C waits for the closing. A second gives up what is unwritten, and counts it.
+        """
         began = time.monotonic()
         deadline = began + self.config.close_timeout
         drained_by = deadline - _CLOSING_WORDS_SHARE * self.config.close_timeout
-        self._stop_sources(min(began + _LAST_POLL_WAIT_S, (began + deadline) / 2))
-        stuck = self.bus.flush(began + PATIENCE_S - time.monotonic(), drained_by)
-        for worker in stuck:
-            worker.abandon()
-        if conclude is not None:
-            with self.faults.surviving("summary"):
-                conclude()
-        if ending.error is not None:
-            ending = replace(ending, error=mask_text(ending.error, self.config.substituted))
-        for event in [*self._health(), replace(ending, time=time.time())]:
-            self.publish(event, block=True)
+        workers = self.bus.sink_workers
+        last_events: list[Event] = []
+
+        def drain() -> None:
+            self._stop_sources(min(began + _LAST_POLL_WAIT_S, (began + deadline) / 2))
+            for worker in self.bus.flush(began + PATIENCE_S - time.monotonic(), drained_by):
+                worker.abandon()
+
+        def sum_up() -> None:
+            if conclude is not None:
+                with self.faults.surviving("summary"):
+                    conclude()
+            error = ending.error and mask_text(ending.error, self.config.substituted)
+            last_events[:] = [*self._health(), replace(ending, time=time.time(), error=error)]
+
+        def publish_last_events() -> None:
+            while last_events:
+                self.publish(last_events.pop(0), block=True)
+
+        def release_folder() -> None:
+            self._heartbeat.record_end(ending.status)
+            self._heartbeat.stop()
+            last_call = min(time.monotonic() + PATIENCE_S, max(deadline, time.monotonic() + 0.2))
+            _wait_until(lambda: self._heartbeat.finished, last_call)
+
+        despite_interrupts(
+            drain,
+            sum_up,
+            publish_last_events,
+            lambda: self._stop_sinks(deadline),
+            self._say_losses,
+            release_folder,
+            hurry=lambda: [worker.abandon() for worker in workers],
+        )
+
+    def _stop_sinks(self, deadline: float) -> None:
         self.bus.shut()
-        working = [worker for worker in self.bus.sink_workers if worker not in stuck]
+        stuck = [worker for worker in self.bus.sink_workers if worker.abandoned]
+        working = [worker for worker in self.bus.sink_workers if not worker.abandoned]
         for worker in working:
             worker.stop()
         for worker in wait_for(working, lambda _: False, PATIENCE_S, deadline):
@@ -164,11 +207,6 @@ class Runtime:
         # One that only raises, and does not hang, can still close its files in time.
         raising = [worker for worker in stuck if worker.failing]
         _wait_until(lambda: _all_finished(raising), min(deadline, time.monotonic() + 0.5))
-        self._say_losses()
-        self._heartbeat.record_end(ending.status)
-        self._heartbeat.stop()
-        last_call = min(time.monotonic() + PATIENCE_S, max(deadline, time.monotonic() + 0.2))
-        _wait_until(lambda: self._heartbeat.finished, last_call)
 
     def _publish_polled(self, event: Event, worker: SourceWorker) -> None:
         if isinstance(event, GpuEvent):
@@ -191,10 +229,10 @@ class Runtime:
 
     def _leave_folder(self) -> None:
         """The files are now another process's, which even tidying them would harm."""
-        self.bus.shut()
+        self.has_folder = False
         for worker in self.bus.sink_workers:
             worker.may_close = not isinstance(worker.sink, FileSink)
-            worker.abandon()
+            worker.abandon("its folder was taken over")
 
     def _stop_sources(self, deadline: float) -> None:
         for source in self._source_workers:

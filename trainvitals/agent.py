@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -27,7 +28,7 @@ class Agent:
 
     `config` is a path, the name of a shipped configuration, a dict of the YAML's shape, or None
     for the defaults. `dir` overrides `run.dir`. A mistake in either raises ConfigError here or in
-    `start`; after that, nothing raises.
+    the first `start`. Nothing else raises: an agent that cannot record warns once instead.
     """
 
     def __init__(
@@ -36,6 +37,11 @@ class Agent:
         self._arguments = config, dir
         self._config = configure(config, dir)
         self._session: Session | None = None
+        self._maker = os.getpid(), threading.get_ident()
+        self._locks: dict[int, threading.RLock] = {}  # by process: a fork can copy a held one
+        self._starting = False
+        self._has_started = False
+        self._gave_up = False
         self._is_copy = False
         self._handling_at_start: BaseException | None = None
         self._hidden_from_compiler = False
@@ -58,11 +64,8 @@ class Agent:
 
         An integration passes `info`. Without it, the ranks are read from the environment.
         """
-        if self._session is None or self._session.closed:
-            self._session = start_session(self._config, info, self.dir if self._session else None)
-            self._is_copy = False
-            self._handling_at_start = sys.exc_info()[1]
-            self._hide_from_compiler()
+        with self._lock():
+            self._start(info, strict=not self._has_started)
         return self
 
     def close(self, error: BaseException | None = None) -> None:
@@ -150,7 +153,24 @@ class Agent:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (*self._arguments, self._session is not None)
+        return _unpickled, (*self._arguments, self._has_started, self._maker)
+
+    def _lock(self) -> "threading.RLock":
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _start(self, info: TrainerInfo | None, *, strict: bool) -> None:
+        if self._starting or not (self._session is None or self._session.closed):
+            return
+        self._starting = True  # a signal handler that logs would otherwise start a second session
+        try:
+            earlier = self.dir if self._session else None
+            session = start_session(self._config, info, earlier, self._faults, strict=strict)
+        finally:
+            self._starting = False
+        self._session = session or self._session
+        self._has_started, self._is_copy, self._gave_up = True, False, session is None
+        self._handling_at_start = sys.exc_info()[1]
+        self._hide_from_compiler()
 
     def _plain_loops(self) -> PlainLoops | None:
         self._hide_from_compiler()
@@ -159,10 +179,12 @@ class Agent:
 
     def _recording(self) -> Session | None:
         """The open session. First use starts one, so that nothing is lost."""
-        if self._session is None and not self._is_copy:
-            self.start()
+        if not self._has_started:
+            self._start_on_first_use()
         if self._session is not None and not self._session.closed:
             return self._session
+        if self._gave_up or self._starting:
+            return None
         if self._is_copy or (self._session is not None and self._session.disowned):
             self._faults.notice(
                 "agent", "only the process that started it records; this one is not"
@@ -170,6 +192,16 @@ class Agent:
         else:
             self._faults.notice("agent", "it is closed, so nothing more is recorded")
         return None
+
+    def _start_on_first_use(self) -> None:
+        with self._lock():
+            if self._has_started:
+                return
+            loaders = sys.modules.get("torch.utils.data")
+            if loaders and loaders.get_worker_info() and os.getpid() != self._maker[0]:
+                self._has_started = self._is_copy = True  # the folder is the training process's
+            else:
+                self._start(None, strict=self._maker == (os.getpid(), threading.get_ident()))
 
     def _hide_from_compiler(self) -> None:
         """Otherwise torch.compile would trace these methods, and recompile for each new value."""
@@ -182,7 +214,13 @@ class Agent:
                 )
 
 
-def _unpickled(config: ConfigSource, dir: str | os.PathLike[str] | None, started: bool) -> Agent:
+def _unpickled(
+    config: ConfigSource,
+    dir: str | os.PathLike[str] | None,
+    started: bool,
+    maker: tuple[int, int] = (0, 0),
+) -> Agent:
     agent = Agent(config, dir=dir)
-    agent._is_copy = started
+    agent._has_started = agent._is_copy = started
+    agent._maker = maker
     return agent

@@ -4,15 +4,26 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainvitals.pipeline.config.loader import Config, run_folder
-from trainvitals.pipeline.faults import ConfigError
-from trainvitals.pipeline.rundir.claim import DEFAULT_PARENT, ClaimedFolder, claim, earlier_run
+from trainvitals.pipeline.faults import ConfigError, Faults, describe
+from trainvitals.pipeline.rundir.claim import (
+    DEFAULT_PARENT,
+    ClaimedFolder,
+    claim,
+    claim_near,
+    claim_trial,
+    earlier_run,
+)
 from trainvitals.pipeline.rundir.launch import Launch, detect_launch, parent_process
 from trainvitals.session import Session
 from trainvitals.sinks.tensorboard.sink import TensorBoardSink
+from trainvitals.wiring import watched_since
+
+_used_folders: set[Path] = set()  # a folder that has worked in this process was no mistake
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +41,78 @@ class TrainerInfo:
     tensorboard_dirs: Sequence[str | os.PathLike[str]] = ()  # where its own event files are
     # Returns rank 0's argument on every rank. It is called once, to agree on the folder.
     broadcast: Callable[[Any], Any] | None = None
+    # False if it only evaluates or predicts. Under `trainvitals run`, that is no new trial.
+    trains: bool = True
 
 
-def start_session(config: Config, info: TrainerInfo | None, earlier: Path | None) -> Session:
-    """`earlier` is the run directory of this agent's previous attempt."""
-    root = earlier or config.dir
-    if info is None:
-        launch = _launch_of_this_process()
-        return Session(config, launch, lambda: claim(launch, root), announced=earlier)
-    launch = replace(
+def start_session(
+    config: Config, info: TrainerInfo | None, earlier: Path | None, faults: Faults, *, strict: bool
+) -> Session | None:
+    """Starts an attempt, or warns and returns None. `earlier` is this agent's run directory.
+
+    Only a mistake in what the user wrote is raised, and only with `strict`.
+    """
+    strict = strict and not config.watched
+    broadcast = info.broadcast if info is not None and info.world_size > 1 else None
+    # What rank 0 tells the others: its folder and attempt, its mistake, or that it cannot record.
+    settled: tuple[Path, int] | str | None = None
+    follows = broadcast is not None and info is not None and info.rank > 0
+    if broadcast is not None and follows:
+        settled = broadcast(None)
+        if isinstance(settled, str):
+            raise ConfigError(settled)
+        if settled is None:
+            return None
+    try:
+        launch = _launch_of_this_process() if info is None else _launch_of(info)
+        if isinstance(settled, tuple):
+            claim_told = partial(claim, launch, settled[0], attempt=settled[1])
+            return Session(config, launch, claim_told, strict=False)
+        info = info or TrainerInfo()
+        config = _beside_tensorboard(config, info)
+        claim_own = partial(_claim, config, info, launch, earlier, strict)
+        session = Session(config, launch, claim_own, announced=earlier, strict=strict)
+        settled = session.runtime.place.root, session.runtime.place.attempt
+        _used_folders.add(settled[0])
+        return session
+    except _NoFolder as error:
+        faults.alert("agent", f"not recording: {error} (training goes on)", key="start")
+    except Exception as error:
+        if isinstance(error, ConfigError) and strict and not follows:
+            settled = str(error)
+            raise
+        faults.alert("agent", f"not recording: {describe(error)} (training goes on)", key="start")
+    finally:
+        if broadcast is not None and not follows:
+            broadcast(settled)
+    return None
+
+
+class _NoFolder(Exception):
+    """The error for a folder that cannot be used, through no mistake of the user's."""
+
+
+def _claim(
+    config: Config, info: TrainerInfo, launch: Launch, earlier: Path | None, strict: bool
+) -> ClaimedFolder:
+    if strict and config.dir is not None and config.dir not in _used_folders:
+        return claim(launch, config.dir)
+    try:
+        if config.watched and config.dir is not None and earlier is None:
+            return claim_trial(launch, config.dir, watched_since(), trains=info.trains)
+        if root := earlier or config.dir:
+            return claim_near(launch, root)
+        if version := _local(info.log_dir):
+            # A requeued job gets a new version from its logger, but continues our run.
+            before = earlier_run(version.parent.glob(f"*/{DEFAULT_PARENT}*"), launch)
+            return claim_near(launch, before or version / DEFAULT_PARENT)
+        return claim(launch, None, parent=(_local(info.root_dir) or Path.cwd()) / DEFAULT_PARENT)
+    except ConfigError as error:
+        raise _NoFolder(error) from None
+
+
+def _launch_of(info: TrainerInfo) -> Launch:
+    return replace(
         detect_launch(),
         rank=info.rank,
         local_rank=info.local_rank,
@@ -46,34 +120,6 @@ def start_session(config: Config, info: TrainerInfo | None, earlier: Path | None
         local_world_size=info.local_world_size,
         node_devices=info.node_devices,
     )
-    broadcast = info.broadcast if info.world_size > 1 else None
-    if broadcast is not None and info.rank:
-        told = broadcast(None)
-        if isinstance(told, str):
-            raise ConfigError(told)
-        return Session(config, launch, lambda: claim(launch, told[0], attempt=told[1]))
-    settled: tuple[Path, int] | str = "rank 0 could not start recording"
-    try:
-        config = _beside_tensorboard(config, info)
-        session = Session(config, launch, lambda: _claim(info, launch, root), announced=earlier)
-        settled = session.runtime.place.root, session.runtime.place.attempt
-    except ConfigError as error:
-        settled = str(error)
-        raise
-    finally:
-        if broadcast is not None:
-            broadcast(settled)
-    return session
-
-
-def _claim(info: TrainerInfo, launch: Launch, root: Path | None) -> ClaimedFolder:
-    if root is not None:
-        return claim(launch, root)
-    if version := _local(info.log_dir):
-        # A requeued job gets a new version from its logger, but continues our run.
-        earlier = earlier_run(version.parent.glob(f"*/{DEFAULT_PARENT}"), launch)
-        return claim(launch, earlier or version / DEFAULT_PARENT)
-    return claim(launch, None, parent=(_local(info.root_dir) or Path.cwd()) / DEFAULT_PARENT)
 
 
 def _local(folder: str | os.PathLike[str] | None) -> Path | None:

@@ -32,8 +32,12 @@ class Session:
         claim: Callable[[], ClaimedFolder],
         *,
         announced: Path | None = None,
+        strict: bool = True,
     ) -> None:
-        """Starts recording. `announced` is a folder that the user has already been told of."""
+        """Starts recording. `announced` is a folder that the user has already been told of.
+
+        Without `strict`, a sink that refuses to open costs only itself.
+        """
         self.closed = False
         self.disowned = False
         self._summary = config.summary and launch.rank == 0
@@ -42,7 +46,7 @@ class Session:
             "_analysis", self._analysis, inputs=_ANALYSED, when_full="wait", tick_s=9.0
         )
         self.runtime = Runtime(replace(config, sinks=(*config.sinks, analysis)), launch, claim)
-        self.runtime.start(sys.orig_argv)
+        self.runtime.start(sys.orig_argv, strict=strict)
         self.recorder = Recorder(self.runtime)
         self.loops = PlainLoops(self.recorder)
         exit_hooks.remember(self)
@@ -61,13 +65,15 @@ class Session:
         if self.closed:
             return
         self.closed = True
-        exit_hooks.forget(self)
-        self.recorder.guard(self.loops.remove_hooks)()
-        self.recorder._close(failed=error is not None)
         summary: list[str] = []
-        self.runtime.close(ending_of(error), lambda: summary.append(self._analysis.conclude()))
-        if self._summary:
-            for line in "".join(summary).splitlines():
+        try:
+            self.recorder.guard(self.loops.remove_hooks)()
+            self.recorder._close(failed=error is not None)
+        finally:  # a Ctrl-C here must not cost what is queued
+            exit_hooks.forget(self)
+            self.runtime.close(ending_of(error), lambda: summary.append(self._analysis.conclude()))
+        if self._summary and summary:
+            for line in summary[-1].splitlines():
                 say(line)
 
     def disown(self) -> None:

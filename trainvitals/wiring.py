@@ -1,21 +1,65 @@
 """Loads a configuration for this process, and says what it will and will not record."""
 
+import contextlib
 import os
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from trainvitals.pipeline.config.loader import Config, ConfigSource, load_config
-from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE, DIR_VARIABLE
+from trainvitals.pipeline.faults import ConfigError, describe, say
+from trainvitals.pipeline.rundir.claim import claim
+from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE, DIR_VARIABLE, Launch
+from trainvitals.pipeline.runtime import Runtime
 from trainvitals.sinks.jsonl import JsonlSink
+
+_SINCE_VARIABLE = "TRAINVITALS_SINCE"
 
 
 def configure(source: ConfigSource, dir: str | os.PathLike[str] | None) -> Config:
     """Under `trainvitals run`, its configuration and folder fill in what the script left out."""
-    config = load_config(os.environ.get(CONFIG_VARIABLE) if source is None else source, dir)
     watched = os.environ.get(DIR_VARIABLE)
+    inherited = os.environ.get(CONFIG_VARIABLE) if source is None else None
+    try:
+        config = load_config(inherited or source, dir)
+    except ConfigError as error:
+        if not (watched and inherited):
+            raise
+        config = load_config(None, dir)  # as when a plugin is missing from this interpreter
+        say(f"using the default configuration in this process: {error}")
     if watched and dir is None and (source is None or config.dir is None):
-        return replace(config, dir=Path(watched))
+        return replace(config, dir=Path(watched), watched=True)
     return config
+
+
+def start_launcher(config: Config, launch: Launch, command: Sequence[str]) -> Runtime | None:
+    """Starts recording for `trainvitals run`. Only the user's own mistake stops the command."""
+    try:
+        runtime = Runtime(
+            config, launch, lambda: claim(launch, config.dir, launcher=True), is_launcher=True
+        )
+        runtime.start(command)
+    except Exception as error:
+        if isinstance(error, ConfigError) and not (config.watched or launch.restarts):
+            raise
+        say(f"not recording: {describe(error)} (the command runs all the same)")
+        return None
+    return runtime
+
+
+def watched_environment(root: Path) -> dict[str, str]:
+    """The variables that tell a watched command where to record."""
+    return {DIR_VARIABLE: str(root), _SINCE_VARIABLE: repr(time.time())}
+
+
+def watched_since() -> float:
+    """When the watched command began. Runs that started later are its earlier trials."""
+    with contextlib.suppress(KeyError, ValueError):
+        return float(os.environ[_SINCE_VARIABLE])
+    return psutil.Process().create_time()
 
 
 def gaps_for_report(config: Config) -> list[str]:

@@ -11,11 +11,13 @@ from typing import Any
 
 import yaml
 
-from trainvitals.pipeline.faults import ConfigError
+from trainvitals.pipeline.faults import ConfigError, shortened
 
 _MOST_BYTES = 1_000_000
 _MOST_VALUES = 10_000
 _DEEPEST = 20
+_LONGEST_NAME = 200
+_LONGEST_PROBLEM = 1000
 
 # YAML 1.2's scalars. PyYAML's own are 1.1's, which read 5e-2 as text and 1:30 as 90.
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -38,6 +40,7 @@ class ConfigNode:
 
     def error(self, key: str, problem: str) -> ConfigError:
         place = self.file if self.line is None else f"{self.file}:{self.line}"
+        key, problem = shortened(key, _LONGEST_NAME), shortened(problem, _LONGEST_PROBLEM)
         return ConfigError(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
 
     def entries(self, key: str, known: list[str] | None = None, what: str = "key") -> "Entries":
@@ -61,7 +64,7 @@ Entries = dict[str, ConfigNode]
 
 
 def suggestion(name: str, known: list[str]) -> str:
-    if close := get_close_matches(name.lower(), known, n=1):
+    if close := get_close_matches(name[:_LONGEST_NAME].lower(), known, n=1):
         return f'; did you mean "{close[0]}"?'
     return f"; choose from {', '.join(sorted(known))}" if known else "; there are none"
 

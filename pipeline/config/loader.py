@@ -1,5 +1,6 @@
 """The configuration: read, checked as a whole, and turned into plugins."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Mapping
@@ -85,6 +86,7 @@ class Config:
     """A whole configuration, checked."""
 
     dir: Path | None = None
+    watched: bool = False  # `dir` is that of `trainvitals run`, and not the script's choice
     close_timeout: float = 20.0
     summary: bool = True
     batch_timing: BatchTiming | None = None
@@ -141,7 +143,9 @@ def load_config(source: ConfigSource, dir: str | os.PathLike[str] | None = None)
 
 
 def _load(source: ConfigSource, dir: str | os.PathLike[str] | None) -> Config:
-    nearby = [Path.cwd()]
+    nearby: list[Path] = []
+    with contextlib.suppress(FileNotFoundError):  # the working directory may have been deleted
+        nearby.append(Path.cwd())
     if source is None or isinstance(source, Mapping):
         root = from_python(source)
     elif isinstance(source, str | os.PathLike):

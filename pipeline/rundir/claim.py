@@ -1,11 +1,13 @@
 """Chooses a run directory and an attempt number, on which ranks agree without talking."""
 
+import errno
 import itertools
 import os
 import re
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +16,13 @@ import psutil
 from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.rundir.launch import Launch
 from trainvitals.pipeline.rundir.layout import LAUNCHER_PREFIX, Attempt, rank_folder
+from trainvitals.pipeline.rundir.open_folder import OpenFolder
 from trainvitals.pipeline.rundir.ownership import FolderBusy, Ownership, is_live
 from trainvitals.pipeline.rundir.record import last_attempt
 
 DEFAULT_PARENT = "vitals"
+TRIAL_PREFIX = "trial_"
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None))
 _START_SKEW_S = 60.0  # how far apart ranks may start, clock differences included
 
 
@@ -30,6 +35,11 @@ class ClaimedFolder:
     attempt: int
     ownership: Ownership
 
+    @property
+    def folder(self) -> OpenFolder:
+        """`dir`, held open."""
+        return self.ownership.folder
+
 
 def claim(
     launch: Launch,
@@ -39,13 +49,61 @@ def claim(
     launcher: bool = False,
     parent: Path | None = None,
 ) -> ClaimedFolder:
-    """Claims this rank's folder in `root` or, without one, in a run directory under `parent`."""
-    try:
-        if root is not None:
-            return _claim_in(root, launch, attempt, launcher)
+    """Claims this rank's folder in `root` or, without one, in a run directory under `parent`.
+
+    Raises ConfigError only for a `root` that is the wrong choice. A full disk is an OSError.
+    """
+    if root is None:
         return _claim_under(parent or Path.cwd() / DEFAULT_PARENT, launch, launcher)
+    with _blaming_the_choice(root):
+        return _claim_in(root, launch, attempt, launcher)
+
+
+def claim_near(launch: Launch, root: Path) -> ClaimedFolder:
+    """Claims `root` or, if another writer has it, the first free one of `root-2`, `root-3`..."""
+    for number in itertools.count(1):
+        with suppress(FolderBusy):
+            return claim(launch, _numbered(root, number))
+    raise AssertionError
+
+
+def claim_trial(launch: Launch, root: Path, since: float, *, trains: bool) -> ClaimedFolder:
+    """Claims a run for one trial of a command that began at `since`: `root`, `root/trial_2`...
+
+    Work that does not train belongs to the latest trial, if that has ended.
+    """
+
+    def trial(number: int) -> Path:
+        return root if number == 1 else root / f"{TRIAL_PREFIX}{number}"
+
+    def used(number: int) -> bool:
+        last = last_attempt(rank_folder(trial(number), launch.rank))
+        return last is not None and last.started >= since and not _restarted(last, launch)
+
+    unused = (number for number in itertools.count(1) if not used(number))
+    first = next(unused)
+    latest = [] if trains or first == 1 else [first - 1]
+    for number in itertools.chain(latest, [first], unused):
+        with suppress(FolderBusy):
+            place = claim(launch, trial(number))
+            if number in latest or not used(number):  # a short trial may have come and gone
+                return place
+            place.ownership.release()
+    raise AssertionError
+
+
+@contextmanager
+def _blaming_the_choice(root: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise ConfigError(f"cannot write to {error.filename or root}: {error.strerror}") from None
+        if error.errno in _NO_ROOM:
+            raise OSError(error.errno, error.strerror, str(root)) from None
+        raise ConfigError(f"cannot write to {root}: {error.strerror}") from None
+
+
+def _numbered(folder: Path, number: int) -> Path:
+    return folder if number == 1 else folder.with_name(f"{folder.name}-{number}")
 
 
 def earlier_run(roots: Iterable[Path], launch: Launch) -> Path | None:
@@ -116,7 +174,7 @@ def _claim_under(parent: Path, launch: Launch, launcher: bool) -> ClaimedFolder:
     name = launch.name or time.strftime("%Y%m%d-%H%M%S")
 
     def root_number(number: int) -> Path:
-        return parent / (name if number == 1 else f"{name}-{number}")
+        return _numbered(parent / name, number)
 
     number = next(n for n in itertools.count(1) if not root_number(n).exists())
     if launch.name and number > 1 and _belongs_in(root_number(number - 1), launch, launcher):

@@ -1,6 +1,5 @@
 """Looks after a claimed folder while the run lasts: its heartbeat and its `run.json`."""
 
-import itertools
 import os
 import socket
 import time
@@ -12,6 +11,7 @@ from trainvitals.pipeline.rundir import record
 from trainvitals.pipeline.rundir.claim import ClaimedFolder
 from trainvitals.pipeline.rundir.launch import Launch
 from trainvitals.pipeline.rundir.layout import FORMAT_VERSION, RECORD_FILE, Attempt, RunRecord
+from trainvitals.pipeline.rundir.open_folder import FolderGone
 from trainvitals.pipeline.rundir.ownership import BEAT_S
 from trainvitals.pipeline.workers.worker import Worker
 
@@ -37,12 +37,12 @@ class Heartbeat(Worker):
         self._unwritten = False
 
     def record_start(self, launch: Launch, command: list[str]) -> None:
-        folder = self._place.dir
+        folder = self._place.folder
         earlier = record.read_record(folder)
-        if earlier is None and (folder / RECORD_FILE).exists():
-            names = (folder / f"run.unreadable-{n}.json" for n in itertools.count(1))
-            aside = (folder / RECORD_FILE).rename(next(p for p in names if not p.exists()))
-            say(f"{folder / RECORD_FILE} is not a run record; it is kept as {aside.name}")
+        if earlier is None and folder.stat(RECORD_FILE):
+            aside = folder.free_name(RECORD_FILE, "unreadable")
+            folder.rename(RECORD_FILE, aside)
+            say(f"{folder.path / RECORD_FILE} is not a run record; it is kept as {aside}")
         attempt = Attempt(
             attempt=self._place.attempt,
             host=socket.gethostname(),
@@ -76,11 +76,8 @@ class Heartbeat(Worker):
             await self._nap(BEAT_S)
             if self._stopping:
                 break
-            with self._faults.surviving(self.name):
-                if not self._place.ownership.beat():
-                    say(f"another process has taken over {self._place.dir}; recording stops")
-                    self._on_lost()
-                    return
+            if not self._beat():
+                return
             self._update_record()
             with self._faults.surviving(self.name):
                 self._on_beat()
@@ -88,11 +85,25 @@ class Heartbeat(Worker):
         with self._faults.surviving(self.name):
             self._place.ownership.release()
 
+    def _beat(self) -> bool:
+        """Returns whether the folder is still this process's to look after."""
+        try:
+            if not self._place.ownership.beat():
+                say(f"another process has taken over {self._place.dir}; recording stops")
+                self._on_lost()
+                return False
+        except FolderGone:
+            self._record = None  # the file sinks count what they lose, and the others go on
+            self._faults.alert(self.name, f"{self._place.dir} was deleted", key="deleted")
+        except Exception as error:
+            self._faults.survived(self.name, error)
+        return True
+
     def _update_record(self) -> None:
         polls = sorted(self._progress.gpus.copy().items())
         gpus = [gpu.name for _, (gpu, _) in polls if gpu.name]
         if self._record is not None and (self._unwritten or gpus != self._gpus):
             with self._faults.surviving(self.name):
                 self._record.hardware.gpus = gpus
-                record.write_record(self._place.dir, self._record)
+                record.write_record(self._place.folder, self._record)
                 self._gpus, self._unwritten = gpus, False

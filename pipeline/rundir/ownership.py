@@ -1,6 +1,7 @@
 """One writer a folder, by heartbeat: cluster file systems may lack `flock`."""
 
 import contextlib
+import io
 import os
 import socket
 import time
@@ -11,12 +12,15 @@ import psutil
 
 from trainvitals.pipeline.faults import ConfigError, say
 from trainvitals.pipeline.rundir.layout import OWNER_FILE
+from trainvitals.pipeline.rundir.open_folder import OpenFolder, spare_name
 
 BEAT_S = 5.0
 _MISSED_BEATS = 3
 _STALE_S = 60.0  # leaves room for clocks that differ between nodes
 _UNWRITTEN_S = 2.0  # how long a claim may stay empty before its maker counts as dead
 _LOOK_AGAIN_S = 0.05
+_TURN_FILE = ".owner.turn"
+_NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
 
 class FolderBusy(ConfigError):
@@ -61,9 +65,10 @@ def _alive_here(owner: Owner) -> bool | None:
         return None
 
 
-def read_owner(folder: Path) -> Owner | None:
+def read_owner(folder: Path | OpenFolder) -> Owner | None:
     try:
-        return msgspec.json.decode((folder / OWNER_FILE).read_bytes(), type=Owner)
+        opened = OpenFolder(folder) if isinstance(folder, Path) else folder
+        return msgspec.json.decode(opened.read(OWNER_FILE), type=Owner)
     except (OSError, ValueError, msgspec.MsgspecError):
         return None
 
@@ -81,8 +86,7 @@ class Ownership:
     """A claim on an existing folder. Making one can raise FolderBusy."""
 
     def __init__(self, folder: Path, *, job: str | None = None, restarts: int = 0) -> None:
-        self._folder = folder
-        self._path = folder / OWNER_FILE
+        self.folder = OpenFolder(folder)
         self._me = Owner(
             token=os.urandom(8).hex(),
             host=socket.gethostname(),
@@ -101,18 +105,16 @@ class Ownership:
         """Shows that this process lives. Returns False if another has taken the folder."""
         if self._taken():
             return False
-        fresh = self._path.with_suffix(".new")
-        fresh.write_bytes(self._encoded())
-        fresh.replace(self._path)
+        self.folder.write(OWNER_FILE, self._encoded())
         return True
 
     def release(self) -> None:
         if not self._taken():
-            self._path.with_suffix(".new").unlink(missing_ok=True)
-            self._path.unlink(missing_ok=True)
+            self.folder.remove(spare_name(OWNER_FILE))
+            self.folder.remove(OWNER_FILE)
 
     def _taken(self) -> bool:
-        owner = read_owner(self._folder)
+        owner = read_owner(self.folder)
         return owner is not None and owner.token != self._me.token
 
     def _encoded(self) -> bytes:
@@ -120,10 +122,15 @@ class Ownership:
 
     def _create(self) -> bool:
         try:
-            with self._path.open("xb") as file:
-                file.write(self._encoded())
+            file = self.folder.open(OWNER_FILE, _NEW_FILE)
         except FileExistsError:
             return False
+        try:
+            with io.BufferedWriter(file) as stream:
+                stream.write(self._encoded())
+        except OSError:  # or the next start would wait for an empty claim to be written
+            self.folder.remove(OWNER_FILE)
+            raise
         return True
 
     def _clear_dead_owner(self) -> None:
@@ -132,32 +139,29 @@ class Ownership:
             mine = (owner.host, owner.pid) == (self._me.host, self._me.pid)
             remedy = "that is this process, so close its other agent" if mine else "let it end"
             raise FolderBusy(
-                f"{self._folder} is being written by process {owner.pid} on {owner.host}; "
+                f"{self.folder.path} is being written by process {owner.pid} on {owner.host}; "
                 f"{remedy}, or choose another folder"
             )
         # Of several processes that found the same dead owner, one at a time may remove it.
-        turn = self._path.with_suffix(".turn")
         patience = time.monotonic() + _UNWRITTEN_S
         while time.monotonic() < patience:
             with contextlib.suppress(FileExistsError):
-                turn.touch(exist_ok=False)
+                self.folder.open(_TURN_FILE, _NEW_FILE).close()
                 break
             time.sleep(_LOOK_AGAIN_S)
         try:
-            if self._settled_owner() == owner and self._path.exists():
-                self._path.unlink(missing_ok=True)
+            if self._settled_owner() == owner and self.folder.stat(OWNER_FILE):
+                self.folder.remove(OWNER_FILE)
                 self.recovered = True
         finally:
-            turn.unlink(missing_ok=True)
+            self.folder.remove(_TURN_FILE)
 
     def _settled_owner(self) -> Owner | None:
         """Reads the claim, giving one that was just made the time to be written."""
         patience = time.monotonic() + _UNWRITTEN_S
-        while (owner := read_owner(self._folder)) is None and time.monotonic() < patience:
-            try:
-                if time.time() - self._path.stat().st_mtime > _UNWRITTEN_S:
-                    break
-            except FileNotFoundError:
+        while (owner := read_owner(self.folder)) is None and time.monotonic() < patience:
+            claim = self.folder.stat(OWNER_FILE)
+            if claim is None or time.time() - claim.st_mtime > _UNWRITTEN_S:
                 break
             time.sleep(_LOOK_AGAIN_S)
         return owner
@@ -170,10 +174,11 @@ class Ownership:
         if requeued or time.time() - owner.beat > _STALE_S:
             return False
         wait_s = BEAT_S * _MISSED_BEATS
-        say(f"{self._folder} was just in use on {owner.host}; watching it for up to {wait_s:g} s")
+        folder = self.folder.path
+        say(f"{folder} was just in use on {owner.host}; watching it for up to {wait_s:g} s")
         deadline = time.monotonic() + wait_s
         while time.monotonic() < deadline:
             time.sleep(_LOOK_AGAIN_S * 4)
-            if (latest := read_owner(self._folder)) != owner:
+            if (latest := read_owner(self.folder)) != owner:
                 return latest is not None
         return False

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from trainvitals.pipeline.encoding import json_text
 from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.rundir.layout import (
     FORMAT_VERSION,
@@ -18,13 +19,15 @@ from trainvitals.pipeline.rundir.layout import (
     RunRecord,
     format_version_of,
 )
+from trainvitals.pipeline.rundir.open_folder import OpenFolder
 
 
-def read_record(folder: Path) -> RunRecord | None:
+def read_record(folder: Path | OpenFolder) -> RunRecord | None:
     """None if there is none, or if it is damaged."""
-    path = folder / RECORD_FILE
+    path = (folder if isinstance(folder, Path) else folder.path) / RECORD_FILE
     try:
-        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        data = path.read_bytes() if isinstance(folder, Path) else folder.read(RECORD_FILE)
+        data = data.removeprefix(b"\xef\xbb\xbf")
         written = format_version_of(data)
         if written <= FORMAT_VERSION:
             return msgspec.json.decode(data, type=RunRecord)
@@ -41,13 +44,8 @@ def last_attempt(folder: Path) -> Attempt | None:
     return record.attempts[-1] if record and record.attempts else None
 
 
-def write_record(folder: Path, record: RunRecord) -> None:
-    fresh = folder / f".{RECORD_FILE}.new"
-    try:
-        fresh.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-        fresh.replace(folder / RECORD_FILE)
-    finally:
-        fresh.unlink(missing_ok=True)
+def write_record(folder: OpenFolder, record: RunRecord) -> None:
+    folder.write(RECORD_FILE, msgspec.json.format(json_text(record)) + b"\n")
 
 
 def _processor() -> str:

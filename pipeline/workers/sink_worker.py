@@ -5,15 +5,19 @@ import threading
 import time
 from collections import deque
 from dataclasses import replace
+from typing import NamedTuple
 
 from trainvitals.pipeline.config.loader import SinkEntry
 from trainvitals.pipeline.events import Event, HealthEvent
-from trainvitals.pipeline.faults import ConfigError, Faults, describe
+from trainvitals.pipeline.faults import ConfigError, Faults
 from trainvitals.pipeline.plugins import Run, Sink
+from trainvitals.pipeline.rundir.open_folder import FolderGone
 from trainvitals.pipeline.workers.worker import Worker, outcome
 
 _WAKE_AT_EVENTS = 2048
 _LARGEST_BATCH = 4096
+_LARGEST_BATCH_BYTES = 2_000_000
+LARGEST_QUEUE_BYTES = 48_000_000
 _CALLERS_WAIT_S = 1.0
 _LONGEST_OUTAGE_S = 60.0
 _TRIES = 5
@@ -29,6 +33,19 @@ def note_progress() -> None:
         worker.busy_since = time.monotonic()
 
 
+def note_lost(count: int, reason: str) -> None:
+    """Lets a sink count events of the batch that it has just written as left out."""
+    if (worker := getattr(_this_thread, "worker", None)) is not None:
+        worker.refuse(count, reason)
+
+
+class _Heavy(NamedTuple):
+    """A queued event that is large enough to count against the queue's bytes."""
+
+    event: Event
+    size: int
+
+
 class SinkWorker(Worker):
     """The thread that feeds one sink from its queue, with batching, retries and counts."""
 
@@ -36,7 +53,8 @@ class SinkWorker(Worker):
         super().__init__(f"sink {entry.name}", faults)
         self.entry = entry
         self.sink = sink
-        self.queue: deque[Event] = deque()
+        self.queue: deque[Event | _Heavy] = deque()
+        self.max_bytes = LARGEST_QUEUE_BYTES
         self.wake_at = min(_WAKE_AT_EVENTS, entry.max_events // 2)
         self.opened = False
         self.may_close = True
@@ -47,27 +65,42 @@ class SinkWorker(Worker):
         # Callers that can wait stop short of the limit, which leaves room for those that cannot.
         self._wait_at = entry.max_events - entry.max_events // 8
         self._idle = False
-        self._abandoned = False
+        self.abandoned = False
         self._flushes: deque[list[bool]] = deque()
+        self._bytes = 0
+        self._given_up_as = ""
         self._in_flight = 0
         self._batch_size = 1
         self._quickest_s = math.inf
         self._written = self._dropped = self.errors = 0
         self._counting = threading.RLock()  # re-entrant, since a signal handler may log
 
-    def offer(self, event: Event, block: bool) -> None:
-        """Handles an event when the queue is filling up: wakes the sink, then blocks or drops."""
-        queue = self.queue
-        self._wake_if_idle()
+    def offer(self, event: Event, block: bool, size: int = 0) -> None:
+        """Handles a large event, or any when the queue is filling up: wakes, blocks or drops."""
+        if self.abandoned:
+            self._drop(1, self._given_up_as)
+            return
+        if size > self.max_bytes:
+            self._drop(1, f"one takes more than the queue's {self.max_bytes / 1e6:.0f} MB")
+            return
+        if len(self.queue) >= self.wake_at or self._bytes + size > self.max_bytes // 8:
+            self._wake_if_idle()
         if self.entry.when_full == "wait":
-            if block and len(queue) >= self._wait_at:
-                self._wait_for_room()
-            if len(queue) >= self.entry.max_events:
+            if block:
+                self._wait_for_room(size)
+            if self._is_full(self.entry.max_events, size):
                 self._drop(1, "its queue is full")
                 return
-        elif len(queue) >= self.entry.max_events and self._take(1):
+        while self._is_full(self.entry.max_events, size) and self._take(1):
             self._drop(1, "its queue is full")
-        queue.append(event)
+        if size:
+            with self._counting:
+                self._bytes += size
+        self.queue.append(_Heavy(event, size) if size else event)
+
+    def refuse(self, count: int, reason: str) -> None:
+        self._in_flight = max(0, self._in_flight - count)
+        self._drop(count, reason)
 
     def stalled_s(self) -> float:
         since = self.busy_since
@@ -80,13 +113,16 @@ class SinkWorker(Worker):
         self.wake()
         return receipt
 
-    def abandon(self) -> None:
-        """Gives up on a sink that makes no progress, and counts what it still held."""
-        self._abandoned = True
+    def abandon(self, reason: str = "it had not finished when the run closed") -> None:
+        """Gives up on a sink, and counts what it still held and whatever comes later."""
+        self._given_up_as = reason
+        self.abandoned = True
         self.wake_at = 0
-        lost, self._in_flight = self._in_flight + len(self._take(len(self.queue))), 0
+        lost, self._in_flight = self._in_flight, 0
+        while events := self._take(len(self.queue)):
+            lost += len(events)
         if lost:
-            self._drop(lost, "it had not finished when the run closed")
+            self._drop(lost, reason)
         self.stop()
 
     def health(self, further_errors: int = 0) -> HealthEvent:
@@ -100,41 +136,54 @@ class SinkWorker(Worker):
             self._idle = False
             self.wake()
 
-    def _wait_for_room(self) -> None:
+    def _is_full(self, most_events: int, size: int) -> bool:
+        """Whether there is no room for one more event of `size` bytes."""
+        return len(self.queue) >= most_events or self._bytes + size > self.max_bytes
+
+    def _wait_for_room(self, size: int) -> None:
         # Polling needs no lock, so a signal handler that logs cannot deadlock with its caller.
-        while len(self.queue) >= self._wait_at and not self.finished:
+        while self._is_full(self._wait_at, size) and self.queue and not self.finished:
             if self.stalled_s() > _CALLERS_WAIT_S:
                 return
             self._wake_if_idle()
             time.sleep(0.002)
 
     def _take(self, count: int) -> list[Event]:
+        """The oldest events: `count` of them, or fewer if they are large."""
         events: list[Event] = []
-        pop = self.queue.popleft
+        pop, size = self.queue.popleft, 0
         try:
             for _ in range(count):
-                events.append(pop())
+                item = pop()
+                if isinstance(item, _Heavy):
+                    events.append(item.event)
+                    size += item.size
+                    if size > _LARGEST_BATCH_BYTES:
+                        break
+                else:
+                    events.append(item)
         except IndexError:  # another thread dropped some meanwhile
             pass
+        if size:
+            with self._counting:
+                self._bytes -= size
         return events
 
     def _drop(self, count: int, reason: str) -> None:
         with self._counting:
             self._dropped += count
-        self._faults.notice(self.name, f"dropping events, as {reason}", key="dropping")
+        self._faults.alert(self.name, f"dropping events, as {reason}", key=reason)
 
     def _failed(self, error: BaseException) -> None:
         self.errors += 1
         self.failing = True
-        self._faults.notice(
-            self.name, f"{describe(error)} (training goes on)", key=type(error).__name__
-        )
+        self._faults.mention(self.name, error)
 
     async def _work(self) -> None:
         _this_thread.worker = self
         if not await self._open():
             return
-        while not self._abandoned:
+        while not self.abandoned:
             last_round = self._stopping
             receipts = [self._flushes.popleft() for _ in range(len(self._flushes))]
             began = time.monotonic()
@@ -164,7 +213,7 @@ class SinkWorker(Worker):
     async def _open(self) -> bool:
         self.busy_since = time.monotonic()
         pause_s = _FIRST_PAUSE_S
-        while not self._abandoned:
+        while not self.abandoned:
             try:
                 await outcome(self.sink.open(self._run))
             except BaseException as error:
@@ -185,11 +234,15 @@ class SinkWorker(Worker):
         # After one lost batch, the next gets a single try: the sink is probably broken.
         tries_left = 1 if self.failing else _TRIES
         pause_s = _FIRST_PAUSE_S
-        while not self._abandoned:
+        while not self.abandoned:
             began = time.monotonic()
             self.busy_since = self.busy_since or began
             try:
                 await outcome(self.sink.write(batch))
+            except FolderGone as error:
+                self.refuse(self._in_flight, str(error))
+                self._batch_size = _LARGEST_BATCH
+                return
             except BaseException as error:
                 self._failed(error)
                 tries_left -= 1
@@ -208,7 +261,8 @@ class SinkWorker(Worker):
 
     def _may_pass(self, error: BaseException) -> bool:
         """A full disk or a lost network is waited out, until that starts to cost newer events."""
-        crowded = len(self.queue) >= self._wait_at and self.stalled_s() > _LONGEST_OUTAGE_S
+        full = self._is_full(self._wait_at, self.max_bytes // 8)
+        crowded = full and self.stalled_s() > _LONGEST_OUTAGE_S
         return isinstance(error, OSError) and not crowded
 
     def _fit_batch_size(self, count: int, took_s: float) -> None:
