@@ -55,16 +55,16 @@ def despite_interrupts(*steps: Callable[[], object], hurry: Callable[[], object]
 
 
 def _close_all() -> None:
-    interactive = hasattr(sys, "ps1") or ("IPython" in sys.modules and _in_ipython())
-    error = sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None))
+    error = sys.exc_info()[1] or (None if is_interactive() else getattr(sys, "last_value", None))
     for recording in reversed(list(_open)):
         with contextlib.suppress(BaseException):  # a Ctrl-C must not cost the others their tails
             recording.close(error)
 
 
-def _in_ipython() -> bool:
-    """There, the last exception is some earlier cell's, and not why the process ends."""
-    return sys.modules["IPython"].get_ipython() is not None
+def is_interactive() -> bool:
+    """In a prompt or a notebook, the last exception and the process's age are not the run's."""
+    ipython = sys.modules.get("IPython")
+    return hasattr(sys, "ps1") or (ipython is not None and ipython.get_ipython() is not None)
 
 
 def _disown_all() -> None:

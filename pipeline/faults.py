@@ -1,6 +1,7 @@
 """The two ways to go wrong: a mistake fails at start-up, and a fault is survived."""
 
 import contextlib
+import os
 import re
 import sys
 from collections import Counter
@@ -38,8 +39,14 @@ def say(message: str) -> None:
     line = printable(shortened(message, _LONGEST_MESSAGE))
     line = _LINE_BREAKS.sub(_spelled_out, line)
     with contextlib.suppress(Exception):  # stderr may be closed, or on a full disk
-        sys.stderr.write(f"trainvitals: {line}\n")
-        sys.stderr.flush()
+        stream, line = sys.stderr, f"trainvitals: {line}\n"
+        if stream is sys.__stderr__ and os.name == "posix":
+            # Past the buffer: text that is stuck in it would change the exit status to 120.
+            stream.flush()
+            os.write(stream.fileno(), line.encode(stream.encoding, "backslashreplace"))
+        else:
+            stream.write(line)
+            stream.flush()
 
 
 def describe(error: BaseException) -> str:

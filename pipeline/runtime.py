@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from trainvitals.pipeline.bus import PATIENCE_S, Bus, wait_for
 from trainvitals.pipeline.config.loader import Config
 from trainvitals.pipeline.events import Event, FindingEvent, GpuEvent, HealthEvent, RunEvent
-from trainvitals.pipeline.exit_hooks import despite_interrupts
+from trainvitals.pipeline.exit_hooks import despite_interrupts, is_interactive
 from trainvitals.pipeline.faults import Faults, say
 from trainvitals.pipeline.file_sink import FileSink
 from trainvitals.pipeline.plugins import Probe, Progress, Run
@@ -44,6 +44,8 @@ class Runtime:
     It builds every plugin first, so that a mistake stops it before `claim` writes anything.
     """
 
+    _counted_until = 0.0  # the process's time before this belongs to its earlier attempts
+
     def __init__(
         self,
         config: Config,
@@ -51,6 +53,7 @@ class Runtime:
         claim: Callable[[], ClaimedFolder],
         *,
         is_launcher: bool = False,
+        is_logger: bool = False,
         faults: Faults | None = None,
     ) -> None:
         sinks = [(entry, entry.build()) for entry in config.sinks]
@@ -84,6 +87,7 @@ class Runtime:
             ]
         )
         self._launch = launch
+        self._is_logger = is_logger
         self._source_workers = [
             SourceWorker(entry, source, self.run, faults, self._publish_polled)
             for entry, source in sources
@@ -180,6 +184,7 @@ class Runtime:
                 self.publish(last_events.pop(0), block=True)
 
         def release_folder() -> None:
+            self._count_time()
             self._heartbeat.record_end(ending.status)
             self._heartbeat.stop()
             last_call = min(time.monotonic() + PATIENCE_S, max(deadline, time.monotonic() + 0.2))
@@ -224,8 +229,17 @@ class Runtime:
             world_size=self.run.world_size,
             local_world_size=self.run.local_world_size,
             process_start=psutil.Process().create_time(),
+            lead_in_s=self._count_time(),
             deadline=self._launch.deadline,
         )
+
+    def _count_time(self) -> float | None:
+        """Returns the seconds of this process's life that no attempt has counted yet."""
+        if self._is_logger or is_interactive():
+            return None
+        since = max(psutil.Process().create_time(), Runtime._counted_until)
+        Runtime._counted_until = now = time.time()
+        return max(0.0, now - since)
 
     def _leave_folder(self) -> None:
         """The files are now another process's, which even tidying them would harm."""

@@ -22,6 +22,8 @@ from trainvitals.wiring import configure
 
 T = TypeVar("T")
 
+_SETTLE_S = 3.0
+
 
 class Agent:
     """The telemetry agent. Use it with `with`, with `async with`, or with `start` and `close`.
@@ -147,6 +149,9 @@ class Agent:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         with anyio.CancelScope(shield=True):
+            with anyio.move_on_after(_SETTLE_S):  # only this thread may ask the GPU how far it is
+                while self._session is not None and self._session.recorder._settle():
+                    await anyio.sleep(0.001)
             await anyio.to_thread.run_sync(self.__exit__, kind, error, None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Agent":

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trainvitals.pipeline import takeover
 from trainvitals.pipeline.config.loader import Config, run_folder
 from trainvitals.pipeline.faults import ConfigError, Faults, describe
 from trainvitals.pipeline.rundir.claim import (
@@ -53,6 +54,9 @@ def start_session(
     Only a mistake in what the user wrote is raised, and only with `strict`.
     """
     strict = strict and not config.watched
+    automatic_so_far = bool(_used_folders) and not takeover.taken_over()
+    takeover.agent_starting()
+    takes_over = automatic_so_far and takeover.taken_over()
     broadcast = info.broadcast if info is not None and info.world_size > 1 else None
     # What rank 0 tells the others: its folder and attempt, its mistake, or that it cannot record.
     settled: tuple[Path, int] | str | None = None
@@ -69,6 +73,8 @@ def start_session(
             claim_told = partial(claim, launch, settled[0], attempt=settled[1])
             return Session(config, launch, claim_told, strict=False)
         info = info or TrainerInfo()
+        if takes_over:  # what was recorded on the script's behalf is part of the same trial
+            info = replace(info, trains=False)
         config = _beside_tensorboard(config, info)
         claim_own = partial(_claim, config, info, launch, earlier, strict)
         session = Session(config, launch, claim_own, announced=earlier, strict=strict)

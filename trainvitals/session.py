@@ -19,7 +19,7 @@ from trainvitals.report.live import LiveAnalysis
 from trainvitals.sources.training.recorder import Recorder
 from trainvitals.wiring import gaps_for_report
 
-_ANALYSED = frozenset(BUILT_IN_KINDS) - {"metrics"}
+_ANALYSED = frozenset(BUILT_IN_KINDS)
 
 
 class Session:

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from trainvitals.pipeline.faults import ConfigError, shortened
+from trainvitals.pipeline.rundir.redaction import mask_urls
 
 _MOST_BYTES = 1_000_000
 _MOST_VALUES = 10_000
@@ -40,6 +41,7 @@ class ConfigNode:
 
     def error(self, key: str, problem: str) -> ConfigError:
         place = self.file if self.line is None else f"{self.file}:{self.line}"
+        key, problem = mask_urls(key), mask_urls(problem)  # a webhook's address is a secret
         key, problem = shortened(key, _LONGEST_NAME), shortened(problem, _LONGEST_PROBLEM)
         return ConfigError(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
 

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from trainvitals.pipeline.config.document import ConfigNode, Entries, plain_value, suggestion
+from trainvitals.pipeline.rundir.redaction import is_secret
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\}|\$\{")
 _DURATION = re.compile(r"(.+?) *(us|ms|s|sec|m|min|h)?")
@@ -63,7 +64,7 @@ def _annotation(cls: type, parameter: inspect.Parameter) -> Any:
 
 
 class OptionReader:
-    """A reader of options' values, which remembers what it took from the environment."""
+    """A reader of options' values, which remembers secrets and the environment's values."""
 
     def __init__(self) -> None:
         self.substituted: set[str] = set()
@@ -148,10 +149,13 @@ class OptionReader:
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in given:
                 raise entry.error(key, f'the option "{name}" is required')
-        return {
+        options = {
             name: self.value(
                 node, f"{key}.{name}", _annotation(cls, named[name]) if name in named else Any
             )
             for name, node in given.items()
             if name in named or name not in reserved
         }
+        secrets = (value for name, value in options.items() if name == "url" or is_secret(name))
+        self.substituted.update(value for value in secrets if isinstance(value, str))
+        return options

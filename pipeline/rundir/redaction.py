@@ -77,7 +77,12 @@ def _telling_word(name: str) -> str | None:
     return "certain" if _AMBIGUOUS.fullmatch(words[-1]) else "possible"
 
 
-def _is_secret(name: str, value: str) -> bool:
+def is_secret(name: str) -> bool:
+    """Whether a name alone says that its value is a secret."""
+    return _telling_word(name[-200:]) == "certain"
+
+
+def _hides(name: str, value: str) -> bool:
     telling = _telling_word(name[-200:])
     if telling is None or _SETTING.fullmatch(value):
         return False
@@ -87,14 +92,14 @@ def _is_secret(name: str, value: str) -> bool:
 def _secret_in_argument(previous: str, argument: str) -> str:
     """The end of the argument that is a secret, spaces and all, or nothing."""
     is_flag = previous.startswith("-") and "=" not in previous and " " not in previous
-    if is_flag and not argument.startswith("--") and _is_secret(previous, argument):
+    if is_flag and not argument.startswith("--") and _hides(previous, argument):
         return argument
     name, _, value = argument.partition("=")
-    return value if _NAME.fullmatch(name.lstrip("+~")) and _is_secret(name, value) else ""
+    return value if _NAME.fullmatch(name.lstrip("+~")) and _hides(name, value) else ""
 
 
 def _given_secrets() -> set[str]:
-    given = {value for name, value in os.environ.copy().items() if _is_secret(name, value)}
+    given = {value for name, value in os.environ.copy().items() if _hides(name, value)}
     given.update(map(_secret_in_argument, sys.argv, sys.argv[1:]))
     return {value for value in given if len(value) >= _SHORTEST_GIVEN and not os.path.isabs(value)}
 
@@ -110,7 +115,7 @@ def _named_secrets(text: str) -> Iterator[tuple[int, int]]:
         joint = assigned or spaced.match(text, position)
         if joint and (value := _VALUE.match(text, joint.end())):
             part = value.lastgroup or 0
-            if _is_secret(name[0], value[part]) or (name[0] == "login" and not assigned):
+            if _hides(name[0], value[part]) or (name[0] == "login" and not assigned):
                 position = value.end()
                 yield value.span(part)
 
@@ -157,9 +162,14 @@ def mask_value(name: str, value: Any, _depth: int = 0) -> Any:
         if all(isinstance(item, str) for item in value):
             value = mask_command(value)
         return [mask_value(name, item, _depth + 1) for item in value]
-    if _telling_word(name[-200:]) and _is_secret(name, str(value)):
+    if _telling_word(name[-200:]) and _hides(name, str(value)):
         return MASK
     return mask_text(value) if isinstance(value, str) else value
+
+
+def mask_urls(text: str) -> str:
+    """Leaves only the scheme and host of each web address in a text."""
+    return re.sub(r"""https?://[^\s"']+""", lambda match: mask_url(match[0]), text)
 
 
 def mask_url(url: str) -> str:

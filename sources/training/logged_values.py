@@ -73,7 +73,7 @@ class MetricsLog:
     def __init__(
         self, run: Run, faults: Faults, publish: Callable[[MetricsEvent, bool], None]
     ) -> None:
-        self.queue = GpuQueue()
+        self.queue = GpuQueue(run)
         self._rank, self._attempt = run.rank, run.attempt
         self._faults = faults
         self._publish = publish

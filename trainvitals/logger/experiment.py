@@ -119,7 +119,9 @@ class Experiment:
         ]
         config = replace(extra_sinks, sources=(), sinks=(table, *others))
         launch = replace(detect_launch(), rank=0, local_rank=0, world_size=1, local_world_size=1)
-        runtime = Runtime(config, launch, lambda: claim(launch, self._folder), faults=self._faults)
+        runtime = Runtime(
+            config, launch, lambda: claim(launch, self._folder), is_logger=True, faults=self._faults
+        )
         runtime.start(sys.orig_argv if self.extra_sinks else None)
         self._runtime = runtime
         self.metrics_log = MetricsLog(runtime.run, self._faults, runtime.bus.publish)
