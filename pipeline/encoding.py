@@ -10,7 +10,9 @@ import msgspec
 from trainvitals.pipeline.events import Event
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-LONGEST_LINE_BYTES = 1 << 24  # of events.jsonl: none longer is written, and none longer is read
+LONGEST_LINE_BYTES = 1 << 24  # of JSONL and CSV: none longer is written, and none longer is read
+TOO_LONG = f"a line may have at most {LONGEST_LINE_BYTES:,} bytes"
+LONGEST_NAME = 1000  # of a logged value, in characters
 
 _TERMINAL_CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]")  # JSON itself escapes only those below 32
 _LARGEST_FLOAT_BITS = 1024

@@ -22,6 +22,3 @@ class FileSink(Sink):
         folder = self._dir / run.dir.name if run.is_launcher else rank_folder(self._dir, run.rank)
         folder.mkdir(parents=True, exist_ok=True)
         return OpenFolder(folder)
-
-    def make_folder(self, run: Run) -> Path:
-        return self.open_folder(run).path

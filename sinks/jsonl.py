@@ -1,17 +1,17 @@
 """Every event as a line of strict JSON."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
-from trainvitals.pipeline.encoding import json_lines
+from trainvitals.pipeline.encoding import LONGEST_LINE_BYTES, TOO_LONG, json_lines
 from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.faults import say
 from trainvitals.pipeline.file_sink import FileSink
 from trainvitals.pipeline.plugins import Run
 from trainvitals.pipeline.rundir.layout import EVENTS_FILE
+from trainvitals.pipeline.workers.sink_worker import note_lost
 from trainvitals.sinks.append_file import AppendFile
 
 _BLOCK = 1 << 16
@@ -24,34 +24,43 @@ class JsonlSink(FileSink):
         super().__init__(dir, all_ranks)
 
     async def open(self, run: Run) -> None:
-        path = self.make_folder(run) / EVENTS_FILE
-        if path.is_file():
-            _repair_last_line(path)
-        self._file = AppendFile(path)
+        self._file = AppendFile(self.open_folder(run), EVENTS_FILE)
+        _repair_last_line(self._file)
 
     async def write(self, events: Sequence[Event]) -> None:
-        await self._file.append(json_lines(events))
+        self._file.renew_if_deleted()
+        data, too_long = json_lines(events), 0
+        if len(data) > LONGEST_LINE_BYTES:
+            lines = [line for line in data.splitlines(True) if len(line) <= LONGEST_LINE_BYTES]
+            data, too_long = b"".join(lines), len(events) - len(lines)
+        await self._file.append(data)
+        if too_long:
+            note_lost(too_long, TOO_LONG)
 
     async def close(self) -> None:
-        await self._file.close()
+        self._file.close()
 
 
-def _repair_last_line(path: Path) -> None:
-    with path.open("r+b") as file:
-        start = end = file.seek(0, os.SEEK_END)
-        while start > 0:
-            block_start = file.seek(max(0, start - _BLOCK))
-            newline = file.read(start - block_start).rfind(b"\n")
+def _repair_last_line(file: AppendFile) -> None:
+    start = end = file.size()
+    if not end:
+        return
+    with file.reader() as stream:
+        while start > 0 and end - start <= LONGEST_LINE_BYTES:
+            block_start = stream.seek(max(0, start - _BLOCK))
+            newline = stream.read(start - block_start).rfind(b"\n")
             start = block_start + newline + 1
             if newline >= 0:
                 break
-        if start == end:
-            return
-        file.seek(start)
-        try:
-            msgspec.json.decode(file.read())
-        except (msgspec.DecodeError, ValueError):
-            file.truncate(start)
-            say(f"{path}: removed the last line, which was cut short")
-        else:
-            file.write(b"\n")
+        stream.seek(start)
+        last_line = stream.read(end - start)
+    if not last_line:
+        return
+    try:
+        if len(last_line) <= LONGEST_LINE_BYTES:  # a longer one is not ours to judge
+            msgspec.json.decode(last_line, type=msgspec.Raw)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        file.truncate(start)
+        say(f"{file.path}: removed the last line, which was cut short")
+    else:
+        file.append_now(b"\n")

@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec.structs import astuple
 
+from trainvitals.pipeline.encoding import TOO_LONG
 from trainvitals.pipeline.events import Event, MetricsEvent, kind_of
 from trainvitals.pipeline.file_sink import FileSink
 from trainvitals.pipeline.plugins import Run
+from trainvitals.pipeline.workers.sink_worker import note_lost
 from trainvitals.sinks.csv.table import Row, Table
 
 _OWN_COLUMNS = ("time", "rank", "attempt", "step")
@@ -20,7 +21,7 @@ class CsvSink(FileSink):
     """A sink that appends to `steps.csv`, `gpu.csv` and so on, and keeps no rows in memory."""
 
     async def open(self, run: Run) -> None:
-        self._folder = self.make_folder(run)
+        self._folder = self.open_folder(run)
         self._continues_ours = run.attempt > 0 or run.recovered
         self._tables: dict[str, Table] = {}
         self._failed_batch: Sequence[Event] | None = None
@@ -40,8 +41,11 @@ class CsvSink(FileSink):
         for kind, rows in by_kind.items():
             try:
                 if kind not in self._kinds_written:
-                    await self._table(kind).append(rows)
+                    table = self._table(kind)
+                    await table.file.append(table.encode(rows))
                     self._kinds_written.add(kind)
+                    if table.refused:
+                        note_lost(table.refused, TOO_LONG)
             except OSError as error:
                 failure = error
         if failure is not None:
@@ -52,7 +56,7 @@ class CsvSink(FileSink):
         failure: OSError | None = None
         for table in self._tables.values():
             try:
-                await table.close()
+                table.close()
             except OSError as error:
                 failure = error
         if failure is not None:
@@ -60,12 +64,11 @@ class CsvSink(FileSink):
 
     def _table(self, kind: str) -> Table:
         if kind not in self._tables:
-            self._tables[kind] = self._open_table(self._folder / _file_name(kind), kind)
+            required = "step" if kind == "metrics" else "time"
+            self._tables[kind] = Table(
+                self._folder, _file_name(kind), required=required, ours=self._continues_ours
+            )
         return self._tables[kind]
-
-    def _open_table(self, path: Path, kind: str) -> Table:
-        required = "step" if kind == "metrics" else "time"
-        return Table(path, required=required, ours=self._continues_ours)
 
     def _rows(self, events: list[Event]) -> list[Row]:
         if not isinstance(events[0], MetricsEvent):
@@ -79,21 +82,6 @@ class CsvSink(FileSink):
                 headers[keys] = (*_OWN_COLUMNS, *map(_column_for, keys))
             rows.append((headers[keys], (e.time, e.rank, e.attempt, e.step, *e.values.values())))
         return rows
-
-
-class LightningCsvSink(CsvSink):
-    """`metrics.csv` as Lightning's CSVLogger has it: the values and `step`, sorted by name."""
-
-    def _open_table(self, path: Path, kind: str) -> Table:
-        return Table(path, required="step", ours=self._continues_ours, sort=True)
-
-    def _rows(self, events: list[Event]) -> list[Row]:
-        # Of two equal names the later wins, so `step` replaces a metric called "step".
-        return [
-            ((*event.values, "step"), (*event.values.values(), event.step))
-            for event in events
-            if isinstance(event, MetricsEvent)
-        ]
 
 
 def _file_name(kind: str) -> str:

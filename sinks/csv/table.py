@@ -6,117 +6,163 @@ terminal does not show. Closing rewrites the file once, to make it rectangular.
 """
 
 import itertools
-import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
+from trainvitals.pipeline.encoding import LONGEST_LINE_BYTES, LONGEST_NAME
 from trainvitals.pipeline.faults import say
-from trainvitals.pipeline.workers.sink_worker import note_progress
+from trainvitals.pipeline.rundir.open_folder import OpenFolder, spare_name
 from trainvitals.sinks.append_file import AppendFile
 from trainvitals.sinks.csv.scan import CannotContinue, Shape, cells_of, chunks, records, scan
-from trainvitals.sinks.csv.text import BLANK, encode_rows, name_in, text_cell
+from trainvitals.sinks.csv.text import BLANK, encode_rows, name_in, sparse_row, text_cell
 
 Row = tuple[tuple[str, ...], tuple[Any, ...]]  # names, and their values
+_Encoder = Callable[[Sequence[tuple[Any, ...]]], bytes]
 
 MOST_COLUMNS = 10_000
-_LEAST_ROOM = 32_768
+_LEAST_ROOM, _MOST_ROOM = 32_768, 1 << 23
 _ROOM_KEPT = 3  # so that the reserved room is never mistaken for a plain CRLF
 _PAGE = 4096
 _CELLS_AT_ONCE = 50_000
 _MOST_CACHED_CELLS = 100_000
+_SPARSE_BELOW = 16  # a row is sparse if fewer than one in this many of its cells are filled
 
 
 class Table:
-    """One CSV file, with its columns."""
+    """One CSV file, with its columns. `encode` readies it for rows, which go to `file`."""
 
-    def __init__(self, path: Path, *, required: str, ours: bool, sort: bool = False) -> None:
+    def __init__(
+        self, folder: OpenFolder, name: str, *, required: str, ours: bool, sort: bool = False
+    ) -> None:
         """`required` is a column that an existing file must have; `ours`, that we wrote it."""
-        self._path = path
-        self._spare = path.with_name(f".{path.name}.new")
+        folder.remove(spare_name(name))
+        self.file = AppendFile(folder, name, only_appends=False)
+        self.refused = 0  # rows that the last `encode` left out, as too long
         self._sort = sort
-        self._file = AppendFile(path)
-        self._arrangers: dict[tuple[str, ...], Callable[[tuple[Any, ...]], tuple[Any, ...]]] = {}
         self._said_full = False
-        self._spare.unlink(missing_ok=True)
-        self._shape = Shape()
-        if path.is_file() and path.stat().st_size:
-            self._resume(required, ours)
+        self._take_shape(self._resume(required, ours) if self.file.size() else Shape())
 
-    async def append(self, rows: Sequence[Row]) -> None:
-        """Writes all of the rows or, if it raises, none."""
+    @property
+    def columns(self) -> list[str]:
+        return self._shape.columns
+
+    def encode(self, rows: Sequence[Row]) -> bytes:
+        """Adds the columns that the rows need, and returns what to append to `file`."""
+        if self.file.renew_if_deleted():
+            self._take_shape(Shape())
+        if len(rows) == 1 and (encoder := self._encoders.get(rows[0][0])):
+            return self._without_overlong(encoder([rows[0][1]]))
         runs = [
             (names, [values for _, values in run])
             for names, run in itertools.groupby(rows, itemgetter(0))
         ]
-        unseen = dict.fromkeys(names for names, _ in runs if names not in self._arrangers)
-        if unseen:
-            await self._add_columns(itertools.chain.from_iterable(unseen))
-        arranged = itertools.chain.from_iterable(
-            map(self._arranger(names), values) for names, values in runs
-        )
-        at_once = max(1, _CELLS_AT_ONCE // len(self._shape.columns))
-        slices = iter(lambda: list(itertools.islice(arranged, at_once)), [])
-        await self._file.append(b"".join([encode_rows(s, self._shape.newline) for s in slices]))
+        if unseen := dict.fromkeys(names for names, _ in runs if names not in self._encoders):
+            self._add_columns(itertools.chain.from_iterable(unseen))
+        at_once = max(1, _CELLS_AT_ONCE // len(self.columns))
+        parts = [
+            self._encoder(names)(values[start : start + at_once])
+            for names, values in runs
+            for start in range(0, len(values), at_once)
+        ]
+        return self._without_overlong(b"".join(parts))
 
-    async def close(self) -> None:
-        await self._file.close()
-        if self._shape.untidy:
-            columns = sorted(self._shape.columns) if self._sort else self._shape.columns
+    def reserve_room(self) -> None:
+        """Makes sure that the next new columns need no rewrite."""
+        if self.columns and self._shape.body_start - self._shape.names_end <= _ROOM_KEPT:
+            self._rewrite(self.columns, self._body(), reserve=True)
+
+    def tidy(self) -> None:
+        """Makes the file rectangular, unless it has been moved away."""
+        if self._shape.untidy and self.file.has_its_name():
+            columns = sorted(self.columns) if self._sort else self.columns
             self._rewrite(columns, self._rectangular(columns), reserve=False)
 
-    def _resume(self, required: str, ours: bool) -> None:
+    def close(self) -> None:
         try:
-            with self._path.open("rb") as stream:
+            self.tidy()
+        finally:
+            self.file.close()
+
+    def _resume(self, required: str, ours: bool) -> Shape:
+        file = self.file
+        try:
+            with file.reader() as stream:
                 shape, tail = scan(stream, required)
         except CannotContinue as reason:
-            names = (self._path.with_suffix(f".old-{n}.csv") for n in itertools.count(1))
-            aside = self._path.rename(next(path for path in names if not path.exists()))
-            say(f"cannot continue {self._path}, as {reason}; it is kept as {aside.name}")
-            return
+            say(f"cannot continue {file.path}, as {reason}; it is kept as {file.set_aside('old')}")
+            return Shape()
         if tail and not (ours or shape.untidy) and _looks_whole(tail, shape):
-            with self._path.open("ab") as stream:  # an editor left out the final line end
-                stream.write(b"\n" if tail.endswith(b"\r") else shape.newline)
+            # An editor left out the final line end.
+            file.append_now(b"\n" if tail.endswith(b"\r") else shape.newline)
         elif tail:
-            os.truncate(self._path, self._path.stat().st_size - len(tail))
-            say(f"{self._path}: removed the last row, which was cut short: {tail[:200]!r}")
+            file.truncate(file.size() - len(tail))
+            say(f"{file.path}: removed the last row, which was cut short: {tail[:200]!r}")
+        return shape
+
+    def _take_shape(self, shape: Shape) -> None:
         self._shape = shape
+        self._places = {name: place for place, name in enumerate(shape.columns)}
+        self._forget_encoders()
 
-    def _arranger(self, names: tuple[str, ...]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-        """A function that puts values with these names in the order of the columns."""
-        columns = self._shape.columns
-        if names not in self._arrangers:
-            if len(self._arrangers) * len(columns) > _MOST_CACHED_CELLS:
-                self._arrangers.clear()
-            place = {name: index for index, name in enumerate(names)}
-            self._arrangers[names] = _picker([place.get(c, -1) for c in columns], BLANK, len(names))
-        return self._arrangers[names]
+    def _forget_encoders(self) -> None:
+        self._encoders: dict[tuple[str, ...], _Encoder] = {}
+        self._cached_cells = 0
 
-    async def _add_columns(self, names: Iterable[str]) -> None:
-        columns = self._shape.columns
-        known = set(columns)
-        new = [name for name in dict.fromkeys(names) if name not in known]
-        room = max(0, MOST_COLUMNS - len(columns))
-        if len(new) > room and not self._said_full:
+    def _without_overlong(self, data: bytes) -> bytes:
+        self.refused = 0
+        if len(data) <= LONGEST_LINE_BYTES:
+            return data
+        rows = records(data)[:-1]
+        kept = [row + b"\n" for row in rows if len(row) < LONGEST_LINE_BYTES]
+        self.refused = len(rows) - len(kept)
+        return b"".join(kept)
+
+    def _encoder(self, names: tuple[str, ...]) -> _Encoder:
+        """A function that spells rows with these names, in the order of the columns."""
+        if names in self._encoders:
+            return self._encoders[names]
+        if self._cached_cells > _MOST_CACHED_CELLS:
+            self._forget_encoders()
+        width, newline = len(self.columns), self._shape.newline
+        index_at = {self._places[n]: i for i, n in enumerate(names) if n in self._places}
+        sparse = len(index_at) * _SPARSE_BELOW < width
+        places = sorted(index_at) if sparse else range(width)
+        indices = [index_at.get(place, -1) for place in places]
+
+        def spell_sparse(rows: Sequence[tuple[Any, ...]]) -> bytes:
+            picked = ([row[index] for index in indices] for row in rows)
+            return b"".join([sparse_row(places, values, width, newline) for values in picked])
+
+        def spell_dense(rows: Sequence[tuple[Any, ...]]) -> bytes:
+            return encode_rows(list(map(pick, rows)), newline)
+
+        pick = tuple if sparse else _picker(indices, BLANK, len(names))
+        self._cached_cells += len(names) + len(indices)
+        self._encoders[names] = encoder = spell_sparse if sparse else spell_dense
+        return encoder
+
+    def _add_columns(self, names: Iterable[str]) -> None:
+        wanted = [name for name in dict.fromkeys(names) if name not in self._places]
+        room = max(0, MOST_COLUMNS - len(self.columns))
+        new = [name for name in wanted if len(name) <= 2 * LONGEST_NAME][:room]
+        if len(new) < len(wanted) and not self._said_full:
             self._said_full = True
             say(
-                f"{self._path} has reached {MOST_COLUMNS:,} columns, so it leaves out "
-                f'"{new[room]}" and later new names; a JSONL sink still has them'
+                f"{self.file.path} takes {MOST_COLUMNS:,} columns, with names of up to "
+                f'{LONGEST_NAME:,} characters, so it leaves out "{wanted[len(new)][:100]}" and '
+                "others like it; a JSONL sink still has them"
             )
-        new = sorted(new[:room]) if self._sort else new[:room]
         if not new:
             return
-        if not columns and os.path.lexists(self._path):  # empty, and perhaps a link to elsewhere
+        new = sorted(new) if self._sort else new
+        if not self.columns:
             header = b",".join(map(text_cell, new))
-            await self._file.append(header + b"\n")
-            self._shape = Shape(new, names_end=len(header), body_start=len(header) + 1)
+            self.file.append_now(header + b"\n")
+            self._take_shape(Shape(new, names_end=len(header), body_start=len(header) + 1))
         elif not self._grow_in_place(new):
-            await self._file.close()
-            self._rewrite(columns + new, self._body() if columns else (), reserve=bool(columns))
-        self._arrangers.clear()
+            self._rewrite(self.columns + new, self._body(), reserve=True)
 
     def _grow_in_place(self, new: list[str]) -> bool:
         shape = self._shape
@@ -127,22 +173,20 @@ class Table:
         cuts = range(-shape.names_end % _PAGE or _PAGE, len(addition), _PAGE)
         if not all(_harmless_cut(addition[:cut], shape.columns) for cut in cuts):
             return False
-        with self._path.open("r+b") as stream:
-            stream.seek(shape.names_end)
-            stream.write(addition)
-        shape.columns = shape.columns + new
+        self.file.overwrite(shape.names_end, addition)
+        self._places.update(zip(new, itertools.count(len(shape.columns))))
+        shape.columns += new
         shape.names_end += len(addition)
+        self._forget_encoders()
         return True
 
     def _body(self) -> Iterator[bytes]:
-        with self._path.open("rb") as stream:
-            stream.seek(self._shape.body_start)
+        with self.file.reader(self._shape.body_start) as stream:
             yield from chunks(stream)
 
     def _rectangular(self, columns: list[str]) -> Iterator[bytes]:
         width, newline = len(columns), self._shape.newline
-        place = {name: index for index, name in enumerate(self._shape.columns)}
-        reorder = None if columns == self._shape.columns else itemgetter(*map(place.get, columns))
+        reorder = None if columns == self.columns else itemgetter(*map(self._places.get, columns))
         for chunk in self._body():
             rows = [row for line in records(chunk) if (row := line.rstrip(b"\r")).strip()]
             if reorder is None and b'"' not in chunk:
@@ -154,30 +198,11 @@ class Table:
 
     def _rewrite(self, columns: list[str], body: Iterable[bytes], *, reserve: bool) -> None:
         names = self._shape.bom + b",".join(map(text_cell, columns))
-        room = b"\r" * max(_LEAST_ROOM, 3 * len(names)) if reserve else b""
+        room = b"\r" * min(max(_LEAST_ROOM, 3 * len(names)), _MOST_ROOM) if reserve else b""
         header = names + room + self._shape.newline
-        try:
-            with self._spare.open("wb") as stream:
-                stream.write(header)
-                for count, chunk in enumerate(body, 1):
-                    stream.write(chunk)
-                    if count % 256 == 0:  # in steps, so that no one wait looks like a hang
-                        os.fsync(stream.fileno())
-                if self._shape.columns:
-                    stream.flush()
-                    os.fsync(stream.fileno())  # or a node that fails could keep neither file
-                    shutil.copymode(self._path, self._spare)
-            note_progress()
-            self._spare.replace(self._path)
-        finally:
-            self._spare.unlink(missing_ok=True)
-        self._shape = replace(
-            self._shape,
-            columns=columns,
-            names_end=len(names),
-            body_start=len(header),
-            untidy=reserve,
-        )
+        self.file.replace(itertools.chain([header], body))
+        shape = replace(self._shape, columns=columns, untidy=reserve)
+        self._take_shape(replace(shape, names_end=len(names), body_start=len(header)))
 
 
 def _picker(

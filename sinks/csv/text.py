@@ -7,9 +7,11 @@ from typing import Any, get_args
 
 import msgspec
 
-from trainvitals.pipeline.encoding import json_text
+from trainvitals.pipeline.encoding import encodable, json_text
 from trainvitals.pipeline.events import Stage
+from trainvitals.pipeline.faults import shortened
 
+LONGEST_CELL = 130_000  # Python's csv module refuses more than 131,072 characters
 BLANK = msgspec.Raw(b"")  # stands in a column that the row has no value for
 
 # Text that already starts with an apostrophe before a formula gets one more, so none collide.
@@ -21,12 +23,13 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def text_cell(text: str) -> bytes:
-    text = text.replace("\0", "\\0")  # readers stop at a NUL, or refuse it
+    text = encodable(text).replace("\0", "\\0")  # readers stop at a NUL, or refuse it
+    text = shortened(text, LONGEST_CELL)
     if _FORMULA.match(text):
         text = "'" + text
     if _NEEDS_QUOTES.search(text):
         text = '"' + text.replace('"', '""') + '"'
-    return text.encode("utf-8", "backslashreplace")
+    return text.encode()
 
 
 def name_in(cell: bytes) -> str:
@@ -58,6 +61,15 @@ def encode_rows(rows: Sequence[tuple[Any, ...]], newline: bytes) -> bytes:
     return _numeric_rows(rows, newline) or b"".join(
         b",".join(map(_cell, row)) + newline for row in rows
     )
+
+
+def sparse_row(places: Sequence[int], values: Sequence[Any], width: int, newline: bytes) -> bytes:
+    """A row whose few `values` stand at ascending `places`. Its time does not grow with `width`."""
+    parts, last = [], 0
+    for place, value in zip(places, values, strict=True):
+        parts += [b"," * (place - last), _cell(value)]
+        last = place
+    return b"".join([*parts, b"," * (width - 1 - last), newline])
 
 
 def _numeric_rows(rows: Sequence[tuple[Any, ...]], newline: bytes) -> bytes | None:

@@ -1,6 +1,5 @@
 """TensorBoard event files, on the step axis of Lightning's loggers."""
 
-import os
 import re
 import time
 from collections.abc import Sequence
@@ -35,26 +34,31 @@ class TensorBoardSink(FileSink):
     """A sink that writes one TensorBoard event file for each attempt."""
 
     async def open(self, run: Run) -> None:
-        folder = self.make_folder(run)
-        stamps = [int(m.group(1)) for name in os.listdir(folder) if (m := _FILE_NAME.match(name))]
+        folder = self.open_folder(run)
+        stamps = [int(m.group(1)) for name in folder.names() if (m := _FILE_NAME.match(name))]
         self._opened = time.time()
         # Readers take files in the order of their names.
         stamp = max([int(self._opened), *(earlier + 1 for earlier in stamps)])
-        self._file = AppendFile(folder / f"events.out.tfevents.{stamp}.trainvitals")
+        self._file = AppendFile(folder, f"events.out.tfevents.{stamp}.trainvitals")
         self._summaries = Summaries()
         self._by_seconds = run.is_launcher  # a command that is only watched has no steps
         self._resumption = _Resumption() if stamps else None
         self._step: int | None = None
         self._unnumbered_rows = 0
+        self._unheaded = False
         start = b"" if stamps else record(self._opened, 0, SESSION_START)
         try:
             await self._file.append(record(self._opened, 0, FILE_VERSION) + start)
         except OSError:  # or every further try would leave one more empty file
-            await self._file.close()
-            self._file.path.unlink(missing_ok=True)
+            self._file.close()
+            folder.remove(self._file.name)
             raise
 
     async def write(self, events: Sequence[Event]) -> None:
+        if self._file.renew_if_deleted() or self._unheaded:
+            self._unheaded = True
+            await self._file.append(record(time.time(), 0, FILE_VERSION))
+            self._unheaded = False
         before = self._resumption, self._step, self._unnumbered_rows
         try:
             await self._file.append(b"".join(self._records(events)))
@@ -66,7 +70,7 @@ class TensorBoardSink(FileSink):
         if self._resumption is not None:
             stepless, self._resumption = self._resumption.stepless, None
             await self.write(stepless)
-        await self._file.close()
+        self._file.close()
 
     def _records(self, events: Sequence[Event]) -> list[bytes]:
         records: list[bytes] = []

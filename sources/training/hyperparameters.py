@@ -40,7 +40,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
-        return vars(value)
+        return dict(vars(value))
     return None
 
 

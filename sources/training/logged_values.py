@@ -8,9 +8,9 @@ from functools import partial
 from time import time
 from typing import Any
 
-from trainvitals.pipeline.encoding import encodable
+from trainvitals.pipeline.encoding import LONGEST_NAME, encodable
 from trainvitals.pipeline.events import MetricsEvent, Scalar
-from trainvitals.pipeline.faults import Faults, describe
+from trainvitals.pipeline.faults import Faults, describe, shortened
 from trainvitals.pipeline.plugins import Run
 from trainvitals.sources.training.gpu_queue import GpuQueue, capturing_graph
 
@@ -63,6 +63,16 @@ def _scalar(value: Any) -> Scalar | _PendingCopy:
     raise ValueError(f"a {type(value).__name__} is not a number, a one-element tensor or text")
 
 
+def _scalar_or_text(value: Any) -> Scalar | _PendingCopy:
+    """Takes whatever Lightning's CSVLogger takes, which writes anything but a tensor as text."""
+    try:
+        return _scalar(value)
+    except ValueError:
+        if hasattr(value, "detach"):
+            raise
+    return _clean(shortened("" if value is None else str(value), _LONGEST_TEXT))
+
+
 def _clean(text: str) -> str:
     return encodable(text).replace("\0", "\\0")
 
@@ -71,8 +81,15 @@ class MetricsLog:
     """The publisher of logged rows, in order, once their tensors have reached the host."""
 
     def __init__(
-        self, run: Run, faults: Faults, publish: Callable[[MetricsEvent, bool], None]
+        self,
+        run: Run,
+        faults: Faults,
+        publish: Callable[[MetricsEvent, bool], None],
+        *,
+        any_value: bool = False,
     ) -> None:
+        """With `any_value`, what is neither a number nor a tensor is logged as its text."""
+        self._any_value = any_value
         self.queue = GpuQueue(run)
         self._rank, self._attempt = run.rank, run.attempt
         self._faults = faults
@@ -96,8 +113,8 @@ class MetricsLog:
         # The step travels with the values, under a key that no name can equal.
         snapshot: dict[str | None, Any] = {}
         for key, value in row.items():
-            if value is not None and (name := self._name(key)):
-                self._read(snapshot, name, value, _scalar)
+            if (value is not None or self._any_value) and (name := self._name(key)):
+                self._read(snapshot, name, value, _scalar_or_text if self._any_value else _scalar)
         if step is not None:
             self._read(snapshot, None, step, _scalar)
         finish = partial(self._finish, time(), snapshot, block)
@@ -109,8 +126,8 @@ class MetricsLog:
 
     def _name(self, key: Any) -> str:
         name = _clean(key if isinstance(key, str) else str(key))
-        if not name or len(name) > _LONGEST_TEXT:
-            self._faults.record("log", "cannot log a value whose name is empty or enormous")
+        if not name or len(name) > LONGEST_NAME:
+            self._faults.record("log", f"a name must have 1 to {LONGEST_NAME:,} characters")
             return ""
         if type(key) is str and name == key and len(self._good_names) < _MOST_NAMES_REMEMBERED:
             self._good_names.add(name)

@@ -6,6 +6,7 @@ import lightning as L
 import pandas as pd
 import pytest
 import pytorch_lightning as pl
+import torch
 from lightning.fabric.loggers import CSVLogger as FabricCsvLogger
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -90,7 +91,7 @@ def test_rows_arrive_with_no_save_and_logging_works_after_finalize():
     logger.log_metrics({"a": 1}, 0)
     wait_until(lambda: os.path.exists(TABLE) and filled(TABLE))
     logger.finalize("finished")
-    logger.log_metrics({"b": 2, "bad": object()}, 1)
+    logger.log_metrics({"b": 2, "bad": torch.ones(2)}, 1)
     logger.finalize("success")
     assert Path(TABLE).read_text() == "a,b,step\n1,,0\n,2,1\n"
 

@@ -53,7 +53,8 @@ class VitalsLogger(AnyCsvLogger):
         version: A number or a folder name. By default, the next free number. An existing folder is
             continued.
         prefix: Put before every metric's name, with a hyphen.
-        flush_logs_every_n_steps: Accepted and not needed: rows are written within half a second.
+        flush_logs_every_n_steps: How often `save` is called. Either way, a row is in the file
+            within half a second.
         root_dir: Fabric's name for `save_dir`.
         config: A configuration whose sinks get the same rows.
     """
@@ -67,10 +68,8 @@ class VitalsLogger(AnyCsvLogger):
         flush_logs_every_n_steps: int = 100,
         *,
         root_dir: str | os.PathLike[str] | None = None,
-        config: dict[str, Any]
-        | str
-        | os.PathLike[str]
-        | None = None,  # LightningCLI tries in order
+        # LightningCLI tries these types in order.
+        config: dict[str, Any] | str | os.PathLike[str] | None = None,
     ) -> None:
         folder = save_dir if root_dir is None else root_dir
         if folder is None or (save_dir is not None and root_dir is not None):
@@ -132,7 +131,14 @@ class VitalsLogger(AnyCsvLogger):
         if _ranks.rank == 0:
             if self._prefix and isinstance(metrics, Mapping):
                 metrics = {f"{self._prefix}-{name}": value for name, value in metrics.items()}
-            (self._writer or self._own_writer()).log_metrics(metrics, step)
+            writer = self._writer or self._own_writer()
+            writer.log_metrics(metrics, step)
+            count, every = (
+                step + 1 if type(step) is int else writer.rows,
+                self._flush_logs_every_n_steps,
+            )
+            if every and count % every == 0:
+                self.save()
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace | None = None) -> None:
         if _ranks.rank == 0:
@@ -141,7 +147,9 @@ class VitalsLogger(AnyCsvLogger):
             )
 
     def save(self) -> None:
-        """Does not wait, since the Trainer calls it after every row."""
+        """Returns once every row so far is in `metrics.csv`."""
+        if self._writer is not None:
+            self._writer.save()
 
     def finalize(self, status: str) -> None:
         """Writes everything and tidies the file. Logging may go on afterwards."""

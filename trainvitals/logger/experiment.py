@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,15 +11,17 @@ from typing import Any
 
 from lightning.pytorch.core.saving import save_hparams_to_yaml
 
+from trainvitals.logger.metrics_file import MetricsFile
 from trainvitals.pipeline import exit_hooks
-from trainvitals.pipeline.config.loader import Config, SinkEntry
+from trainvitals.pipeline.config.loader import Config
 from trainvitals.pipeline.ending import ending_of
-from trainvitals.pipeline.events import RunEvent
-from trainvitals.pipeline.faults import Faults
+from trainvitals.pipeline.events import MetricsEvent, RunEvent
+from trainvitals.pipeline.faults import ConfigError, Faults
 from trainvitals.pipeline.rundir.claim import claim
 from trainvitals.pipeline.rundir.launch import detect_launch
+from trainvitals.pipeline.rundir.open_folder import OpenFolder
 from trainvitals.pipeline.runtime import Runtime
-from trainvitals.sinks.csv.sink import CsvSink, LightningCsvSink
+from trainvitals.sinks.csv.sink import CsvSink
 from trainvitals.sources.training.logged_values import MetricsLog
 
 _by_folder: "weakref.WeakValueDictionary[str, Experiment]" = weakref.WeakValueDictionary()
@@ -49,9 +52,19 @@ class Experiment:
         self.metrics_log: MetricsLog | None = None
         self._folder = Path(log_dir).absolute()
         self._runtime: Runtime | None = None
+        self._file: MetricsFile | None = None
         self._faults = Faults()
         self._has_opened = False
-        self._rows = 0
+        self.rows = 0
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows that are not in the file yet."""
+        return [] if self._file is None else self._file.unsaved
+
+    @property
+    def metrics_keys(self) -> list[str]:
+        return [] if self._file is None else sorted(self._file.columns)
 
     def open(self) -> None:
         """Only the first start may raise: a later one comes in the middle of a run."""
@@ -60,7 +73,7 @@ class Experiment:
         try:
             self._start()
         except Exception as error:
-            if not self._has_opened:
+            if isinstance(error, ConfigError) and not self._has_opened:
                 raise
             self._faults.survived("logger", error)
         self._has_opened = True
@@ -70,59 +83,67 @@ class Experiment:
             self.open()
         try:
             if self.metrics_log is not None:
-                self.metrics_log.log(metrics_dict, self._rows if step is None else step)
+                self.metrics_log.log(metrics_dict, self.rows if step is None else step)
         except Exception as error:
             self._faults.survived("logger", error)
-        self._rows += 1
+        self.rows += 1
 
     def log_hparams(self, params: dict[str, Any]) -> None:
         self.hparams.update(params)
-        spare = self._folder / f".{self.NAME_HPARAMS_FILE}.new"
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            try:
-                save_hparams_to_yaml(spare, self.hparams)
-                spare.replace(self._folder / self.NAME_HPARAMS_FILE)
-            finally:
-                spare.unlink(missing_ok=True)
-        except Exception as error:
-            self._faults.survived("logger", error)
+        with self._faults.surviving("logger"), tempfile.TemporaryDirectory() as scratch:
+            saved = Path(scratch, self.NAME_HPARAMS_FILE)  # Lightning writes only to a path
+            save_hparams_to_yaml(saved, self.hparams)
+            if self._runtime is None:
+                self._folder.mkdir(parents=True, exist_ok=True)
+            folder = self._runtime.place.folder if self._runtime else OpenFolder(self._folder)
+            folder.write(self.NAME_HPARAMS_FILE, saved.read_bytes())
 
     def save(self) -> None:
-        """Does not wait: rows reach the file by themselves within half a second."""
+        """Returns once the rows so far are in the file, or a fault has been warned of."""
+        metrics_log, file = self.metrics_log, self._file
+        if metrics_log is not None and file is not None:
+            if metrics_log.queue.waiting:
+                metrics_log.queue.drain()
+            file.save()
 
     def close(self, error: BaseException | None = None, *, failed: bool = False) -> None:
-        runtime, metrics_log = self._runtime, self.metrics_log
-        self._runtime = self.metrics_log = None
-        if runtime is not None and metrics_log is not None:
-            exit_hooks.forget(self)
-            metrics_log.queue.close()
-            unexplained = failed and error is None
-            runtime.close(
-                RunEvent(phase="end", status="failed") if unexplained else ending_of(error)
-            )
+        runtime, metrics_log, file = self._runtime, self.metrics_log, self._file
+        if runtime is None or metrics_log is None or file is None:
+            return
+        if file.interrupted():
+            return  # a signal handler is calling from inside `save`, which will go on afterwards
+        self._runtime = self.metrics_log = self._file = None
+        exit_hooks.forget(self)
+        unexplained = failed and error is None
+        ending = RunEvent(phase="end", status="failed") if unexplained else ending_of(error)
+        try:
+            exit_hooks.despite_interrupts(metrics_log.queue.close, file.close, hurry=lambda: None)
+        finally:
+            runtime.close(ending)
 
     def disown(self) -> None:
-        self._inherited, self._runtime, self.metrics_log = self._runtime, None, None
+        self._inherited = self._runtime, self._file
+        self._runtime = self.metrics_log = self._file = None
 
     def _start(self) -> None:
-        table = SinkEntry.internal(
-            self.NAME_METRICS_FILE,
-            LightningCsvSink(),
-            inputs=frozenset({"metrics"}),
-            when_full="wait",
-        )
         extra_sinks = self.extra_sinks or Config()
         # A csv sink in this folder would write the same metrics.csv.
         others = [
             e for e in extra_sinks.sinks if not issubclass(e.cls, CsvSink) or e.options.get("dir")
         ]
-        config = replace(extra_sinks, sources=(), sinks=(table, *others))
+        config = replace(extra_sinks, sources=(), sinks=tuple(others))
         launch = replace(detect_launch(), rank=0, local_rank=0, world_size=1, local_world_size=1)
         runtime = Runtime(
             config, launch, lambda: claim(launch, self._folder), is_logger=True, faults=self._faults
         )
         runtime.start(sys.orig_argv if self.extra_sinks else None)
-        self._runtime = runtime
-        self.metrics_log = MetricsLog(runtime.run, self._faults, runtime.bus.publish)
+        file = MetricsFile(runtime, self.NAME_METRICS_FILE)
+
+        def publish(event: MetricsEvent, block: bool) -> None:
+            file.add({**event.values, "step": event.step})  # as in CSVLogger, over a metric "step"
+            if others:
+                runtime.bus.publish(event, block)
+
+        self._runtime, self._file = runtime, file
+        self.metrics_log = MetricsLog(runtime.run, self._faults, publish, any_value=True)
         exit_hooks.remember(self)

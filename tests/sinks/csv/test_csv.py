@@ -12,14 +12,31 @@ from hypothesis import strategies as st
 
 from tests.readers import events, filled, is_rectangular, rows
 from trainvitals import Agent, GpuEvent, MetricsEvent, Run, StepEvent
-from trainvitals.sinks.csv.sink import CsvSink, LightningCsvSink
+from trainvitals.pipeline.rundir.open_folder import OpenFolder
+from trainvitals.sinks.append_file import AppendFile
+from trainvitals.sinks.csv.sink import CsvSink
 from trainvitals.sinks.csv.table import Table
 from trainvitals.sinks.csv.text import name_in, text_cell
 
 METRICS = Path("metrics.csv")
 
 
-def write(*batches, sink=LightningCsvSink, close=True, after_each=None, folder=".", attempt=0):
+class BareTable:
+    """A table of only the values and the step, as the logger keeps it."""
+
+    async def open(self, run):
+        folder = OpenFolder(run.dir)
+        self.table = Table(folder, METRICS.name, required="step", ours=run.attempt > 0, sort=True)
+
+    async def write(self, events):
+        rows = [((*e.values, "step"), (*e.values.values(), e.step)) for e in events]
+        await self.table.file.append(self.table.encode(rows))
+
+    async def close(self):
+        self.table.close()
+
+
+def write(*batches, sink=BareTable, close=True, after_each=None, folder=".", attempt=0):
     """Each batch is a list of dicts or events. Without `close`, it ends as a kill would."""
 
     async def main():
@@ -142,12 +159,12 @@ def test_a_failed_rewrite_leaves_the_file_as_it_was(monkeypatch):
 
 
 def test_a_retried_batch_does_not_double_the_tables_that_took_it(monkeypatch):
-    append, failures = Table.append, [OSError(5, "Input/output error")]
+    append, failures = AppendFile.append, [OSError(5, "Input/output error")]
 
-    async def flaky(table, rows):
-        if table._path.name == "gpu.csv" and failures:
+    async def flaky(file, data):
+        if file.name == "gpu.csv" and failures:
             raise failures.pop()
-        await append(table, rows)
+        await append(file, data)
 
     async def main():
         batch, sink = [StepEvent(stage="train", step=0), GpuEvent(index=0)], CsvSink()
@@ -156,7 +173,7 @@ def test_a_retried_batch_does_not_double_the_tables_that_took_it(monkeypatch):
             await sink.write(batch)
         await sink.write(batch)
 
-    monkeypatch.setattr(Table, "append", flaky)
+    monkeypatch.setattr(AppendFile, "append", flaky)
     anyio.run(main)
     assert (len(rows("steps.csv")), len(rows("gpu.csv"))) == (1, 1)
 

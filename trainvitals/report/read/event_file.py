@@ -13,7 +13,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
-from trainvitals.pipeline.encoding import NON_FINITE
+from trainvitals.pipeline.encoding import LONGEST_LINE_BYTES, NON_FINITE
 from trainvitals.pipeline.events import (
     BUILT_IN_EVENTS,
     BUILT_IN_KINDS,
@@ -24,7 +24,6 @@ from trainvitals.pipeline.events import (
 from trainvitals.report.units import one_line, plural
 
 _CHUNK_BYTES = 1 << 18  # its events stay in the CPU's cache
-_LONGEST_LINE_BYTES = 1 << 24
 _MOST_KINDS = 5
 _BAD_JSON = (msgspec.MsgspecError, ValueError, RecursionError)
 _PLAUSIBLE = msgspec.Meta(ge=-(10**18), le=10**18)
@@ -102,9 +101,9 @@ class EventFile:
                     file.seek(self.offset)
                     data = file.read(_CHUNK_BYTES)
                     if b"\n" not in data:
-                        data += file.readline(_LONGEST_LINE_BYTES)
+                        data += file.readline(LONGEST_LINE_BYTES)
                     whole = data.rfind(b"\n") + 1
-                    if not whole and len(data) < _LONGEST_LINE_BYTES:
+                    if not whole and len(data) < LONGEST_LINE_BYTES:
                         yield self._last_line(data) if finished else []
                         return
                     events = self._decode(memoryview(data)[: whole or None])
