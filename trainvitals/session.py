@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from trainvitals.pipeline.faults import say
 from trainvitals.pipeline.rundir.claim import ClaimedFolder
 from trainvitals.pipeline.rundir.launch import DIR_VARIABLE, Launch
 from trainvitals.pipeline.runtime import Runtime
+from trainvitals.report.listing import leave_summary
 from trainvitals.report.live import LiveAnalysis
 from trainvitals.sources.training.recorder import Recorder
 from trainvitals.wiring import gaps_for_report
@@ -40,6 +42,7 @@ class Session:
         """
         self.closed = False
         self.disowned = False
+        self._began = time.monotonic()
         self._summary = config.summary and launch.rank == 0
         self._analysis = LiveAnalysis(lambda finding: self.runtime.publish(finding))
         analysis = SinkEntry.internal(
@@ -75,6 +78,7 @@ class Session:
         if self._summary and summary:
             for line in summary[-1].splitlines():
                 say(line)
+        leave_summary(self.runtime.run, time.monotonic() - self._began)
 
     def disown(self) -> None:
         self.closed = self.disowned = True

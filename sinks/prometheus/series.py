@@ -7,8 +7,10 @@ import math
 import threading
 import time
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
+from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
@@ -23,6 +25,7 @@ from trainvitals.pipeline.events import (
     HostEvent,
     MetricsEvent,
     ModelEvent,
+    RunEvent,
     StepEvent,
     kind_of,
 )
@@ -80,7 +83,9 @@ _FIELDS = {
     if event_type is not StepEvent and figures_of(event_type)
 }
 _POLLED = (GpuEvent, HostEvent, AllocatorEvent)
-_RUNNING = _Family("running", "1 until the agent closes.")
+_RUNNING = _Family("running", "1 until the process ends, or its job is told to.")
+_ENDED = _Family("ended", "1, with how the process ended.")
+_UPDATED = _Family("updated_timestamp_seconds", "When the process last gave these series.")
 _STEP = _Family("step", "The step of the latest batch.")
 _EPOCH = _Family("epoch", "The epoch of the latest batch.")
 _LAST_BATCH = _Family("last_batch_timestamp_seconds", "When the latest batch ended.")
@@ -130,6 +135,7 @@ class SeriesCollector(Collector):
         self._clock = time.monotonic
         self._lock = threading.Lock()  # scrapes come from the server's threads
         self._running = True
+        self._status: str | None = None
         self._batch: Sequence[Event] | None = None
         self._counted = 0
         self._latest: dict[type[Event], dict[Labels, tuple[Event, float]]] = {
@@ -159,6 +165,8 @@ class SeriesCollector(Collector):
             self._add_batch(event)
         elif isinstance(event, MetricsEvent):
             self._set_metrics(event)
+        elif isinstance(event, RunEvent):
+            self._status = event.status
         elif isinstance(event, FindingEvent):
             labels = _clean(code=event.code, severity=event.severity)
             if self._has_room(self._findings, labels, "finding codes"):
@@ -168,18 +176,31 @@ class SeriesCollector(Collector):
             if not _in_batch(event) and self._has_room(latest, labels, event.kind):
                 latest[labels] = event, now
 
-    def end(self) -> None:
+    def end(self, status: str | None = None) -> None:
+        """`status` holds unless the run's own end event tells another."""
         self._running = False
+        self._status = self._status or status
 
     def collect(self) -> Iterable[Metric]:
-        families: dict[_Family, Metric] = {}
         with self._lock:
-            for figure, suffix, labels, value in self._samples():
-                if figure not in families:
-                    families[figure] = _family(figure)
-                families[figure].add_sample(
-                    _PREFIX + figure.name + suffix, self._labels | dict(labels), value
-                )
+            return self._metrics_of(self._samples())
+
+    def after_a_kill(self) -> tuple[str, str]:
+        """What ends a file of these series: a pattern of lines to remove, and the text to add."""
+        polled = [family for event_type in _POLLED for family in _FIELDS[event_type].values()]
+        stale = [f.name for f in (_RUNNING, _ENDED, _THROTTLED, *polled) if not _is_counter(f)]
+        ending = self._metrics_of([(_RUNNING, "", (), 0), (_ENDED, "", _clean(ending="killed"), 1)])
+        text = generate_latest(cast(Any, SimpleNamespace(collect=lambda: ending))).decode()
+        return f"^(# [A-Z]+ )?{_PREFIX}({'|'.join(stale)})[ {{]", text
+
+    def _metrics_of(self, samples: Iterable[_Sample]) -> Iterable[Metric]:
+        families: dict[_Family, Metric] = {}
+        for figure, suffix, labels, value in samples:
+            if figure not in families:
+                families[figure] = _family(figure)
+            families[figure].add_sample(
+                _PREFIX + figure.name + suffix, self._labels | dict(labels), value
+            )
         return families.values()
 
     def _add_batch(self, batch: StepEvent) -> None:
@@ -210,6 +231,9 @@ class SeriesCollector(Collector):
 
     def _samples(self) -> Iterable[_Sample]:
         yield _RUNNING, "", (), self._running
+        yield _UPDATED, "", (), time.time()
+        if self._status is not None:
+            yield _ENDED, "", _clean(ending=self._status), 1
         if (batch := self._last_batch) is not None:
             yield _STEP, "", (), batch.step
             yield _LAST_BATCH, "", (), batch.time
@@ -244,7 +268,7 @@ def _stage_samples(labels: Labels, stage: _StageTotals) -> Iterable[_Sample]:
 def _field_samples(event: Event, labels: Labels, current: bool) -> Iterable[_Sample]:
     for field, figure in _FIELDS[type(event)].items():
         value = getattr(event, field)
-        if value is not None and (current or figure.name.endswith("_total")):
+        if value is not None and (current or _is_counter(figure)):
             yield figure, "", labels, _scaled(value, figure.exponent)
     if current and isinstance(event, GpuEvent):
         for reason in dict.fromkeys(event.throttle_reasons or ()):
@@ -256,9 +280,13 @@ def _scaled(value: float, exponent: int) -> float:
     return float(value * 10**exponent if exponent >= 0 else value / 10**-exponent)
 
 
+def _is_counter(figure: _Family) -> bool:
+    return figure.name.endswith("_total")
+
+
 def _family(figure: _Family) -> Metric:
     name = _PREFIX + figure.name
-    if name.endswith("_total"):
+    if _is_counter(figure):
         return Metric(name.removesuffix("_total"), figure.help, "counter")
     return Metric(name, figure.help, "histogram" if figure is _DURATION else "gauge")
 

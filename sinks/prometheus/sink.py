@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import socket
+import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,9 @@ from typing import TYPE_CHECKING
 from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.plugins import Run, Sink
-from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE
+from trainvitals.pipeline.rundir.job import job_label
+from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE, detect_launch
+from trainvitals.sinks.prometheus.exit_watcher import ExitWatcher
 
 if TYPE_CHECKING:
     from wsgiref.simple_server import WSGIServer
@@ -35,7 +38,7 @@ class PrometheusSink(Sink):
     port: that of a node's first rank (19464); each further rank adds its local rank.
     address: where to listen (127.0.0.1). There is no authentication.
     textfile_dir: write a file in this folder, and listen nowhere.
-    labels: added to every series. `run` is the run directory unless it is given here.
+    labels: added to every series. They may replace `run`, `host` and `job_id`.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class PrometheusSink(Sink):
         self._labels = dict(labels or {})
         self._server: WSGIServer | None = None
         self._textfile: Path | None = None
+        self._watcher: ExitWatcher | None = None
 
     def open(self, run: Run) -> None:
         from prometheus_client import CollectorRegistry
@@ -79,7 +83,10 @@ class PrometheusSink(Sink):
 
         root = os.path.abspath(run.root)
         rank = "launcher" if run.is_launcher else str(run.rank)
-        self._series = SeriesCollector({"run": root, **self._labels, "rank": rank}, run)
+        labels = {"run": root, "host": socket.gethostname()}
+        if job := job_label(detect_launch().slurm):
+            labels["job_id"] = job  # Prometheus keeps `job` for itself
+        self._series = SeriesCollector({**labels, **self._labels, "rank": rank}, run)
         self._registry = CollectorRegistry()
         self._registry.register(self._series)
         if self._textfile_dir is None:
@@ -89,16 +96,23 @@ class PrometheusSink(Sink):
         else:
             writer = os.fsencode(f"{root} {rank} {sorted(self._labels.items())}")
             name = f"trainvitals_{hashlib.sha256(writer).hexdigest()[:12]}_rank_{run.rank}.prom"
-            self._start_textfile(Path(self._textfile_dir).expanduser().absolute() / name)
+            path = Path(self._textfile_dir).expanduser().absolute() / name
+            self._start_textfile(path)
+            self._start_watcher(run, path)
 
     def write(self, events: Sequence[Event]) -> None:
         self._series.update(events)
+        if self._watcher is not None and self._watcher.job_was_stopped():
+            self._series.end("killed")
         self._write_textfile()
         self._series.accept()
 
     def close(self) -> None:
         self._series.end()
         self._write_textfile()
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher.dismiss()
         server, self._server = self._server, None
         if server is not None:
             # Forked loader workers hold copies of the socket, so closing ours would not free it.
@@ -140,6 +154,13 @@ class PrometheusSink(Sink):
                 age_s = time.time() - other.stat().st_mtime
                 if _OUR_TEXTFILE.fullmatch(other.name) and age_s > _TEXTFILE_LIFE_S:
                     other.unlink()
+
+    def _start_watcher(self, run: Run, path: Path) -> None:
+        if os.name == "posix":
+            try:
+                self._watcher = ExitWatcher(path, *self._series.after_a_kill())
+            except (OSError, ValueError, subprocess.SubprocessError) as error:
+                run.warn(f"a kill will leave {path} as it is ({type(error).__name__})")
 
     def _write_textfile(self) -> None:
         from prometheus_client import write_to_textfile

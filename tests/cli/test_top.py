@@ -88,3 +88,24 @@ def test_on_a_terminal_it_redraws_until_ctrl_c_and_gives_the_cursor_back(tmp_pat
 def test_an_impossible_interval_is_refused(tmp_path, interval):
     with pytest.raises(ConfigError, match="--interval"):
         top.run(Namespace(dir=tmp_path, interval=interval, once=False))
+
+
+@pytest.fixture
+def long_run(tmp_path):
+    """Over 4 MB of events: starved for most of its time, and well fed lately."""
+    Process(tmp_path).loader(0).batches(28_000, wait=0.2).batches(5000).end().save()
+    return tmp_path
+
+
+def test_the_first_frame_of_a_long_run_reads_only_its_end(long_run, capsys):
+    with (long_run / "events.jsonl").open("r+b") as file:
+        file.write(b"a whole reading would report this")
+    shown = " ".join(once(long_run, capsys).split())
+    assert "Lately Compute-bound, by the last" in shown and "step 32999" in shown
+    assert "corrupt" not in shown and "Verdict" not in shown
+
+
+def test_the_verdict_on_the_whole_run_follows_the_first_frame(long_run, capsys):
+    assert top.run(Namespace(dir=long_run, interval=60.0, once=False)) == 0
+    first, _, later = " ".join(capsys.readouterr().out.split()).partition("Verdict")
+    assert "Lately Compute-bound" in first and later.startswith(" Input-bound")

@@ -82,4 +82,5 @@ def test_every_file_survives_kills_at_random_moments(seed):
     finish(start([*writer, 900_000, 900_010]))
     check(folder, promised | set(range(900_000, 900_010)), torn=False)
     assert all(map(is_rectangular, folder.glob("*.csv")))
-    assert not [name for name in os.listdir(folder) if name.startswith(".") or ".old-" in name]
+    names = set(os.listdir(folder)) - {".summary.json"}
+    assert not [name for name in names if name.startswith(".") or ".old-" in name]

@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import shutil
+import time
 from collections.abc import Callable, Mapping
 
 import msgspec
@@ -16,6 +17,7 @@ from trainvitals.pipeline.ending import ending_of_exit_code
 from trainvitals.pipeline.faults import ConfigError, say
 from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE, Launch, detect_launch
 from trainvitals.pipeline.runtime import Runtime
+from trainvitals.report.listing import leave_summary
 from trainvitals.sources.host.cgroup import oom_kill_count
 from trainvitals.wiring import configure, gaps_for_report, start_launcher, watched_environment
 
@@ -56,7 +58,7 @@ def _watch(
         environment[CONFIG_VARIABLE] = str(config_file(args.config))
 
     stop = SlurmStop(launch, runtime)
-    kills_before = oom_kill_count()
+    began, kills_before = time.monotonic(), oom_kill_count()
     status = _run_child(child, command, environment, stop.on_signal)
     with runtime.faults.surviving("launcher"):  # the command's status must come through
         stop.on_exit(status)
@@ -67,6 +69,7 @@ def _watch(
         runtime.close(ending)
     if launch.rank == 0 and config.summary:
         say(f"see what happened: trainvitals report {shlex.quote(str(root))}")
+    leave_summary(runtime.run, time.monotonic() - began)
     return status
 
 

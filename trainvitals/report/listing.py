@@ -44,9 +44,8 @@ class ListedRun(msgspec.Struct, kw_only=True):
     verdict: Verdict | None = None
     samples_per_s: float | None = None
     last_step: int | None = None
-    since_last_batch_s: float | None = (
-        None  # of a running job; a lower bound if `last_step` is None
-    )
+    # Of a running job. It is a lower bound if `last_step` is None.
+    since_last_batch_s: float | None = None
     findings: list[str] = []
     partial: bool = False  # a long run that still goes on is judged by its latest events
     problems: list[str] = []

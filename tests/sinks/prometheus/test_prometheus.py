@@ -11,14 +11,13 @@ import subprocess
 import sys
 import time
 import typing
-import urllib.parse
-import urllib.request
 
 import psutil
 import pytest
 from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.sinks.prometheus.server import eventually, get, prometheus, tool
 from tests.sources.fake_clock import FakeClock
 from trainvitals.pipeline.events import (
     AllocatorEvent,
@@ -81,14 +80,6 @@ EVENTS = [
 ]
 
 
-def tool(name):
-    if path := shutil.which(name):
-        return path
-    if os.environ.get("TRAINVITALS_REQUIRE_TOOLS") == "1":
-        pytest.fail(f"{name} is not on PATH")
-    pytest.skip(f"{name} is not on PATH")
-
-
 def free_ports(count=1):
     """The first of `count` in a row."""
     while True:
@@ -97,12 +88,6 @@ def free_ports(count=1):
             for port in range(first + 1, first + count):
                 stack.enter_context(socket.create_server(("127.0.0.1", port)))
             return first
-
-
-def get(port, path="/metrics"):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{port}{path}", timeout=30) as reply:
-        return reply.read().decode()
 
 
 def values(text, metric, /, **labels):
@@ -150,41 +135,21 @@ def test_promtool_accepts_both_the_endpoint_and_the_file(opened, textfile):
 
 
 def test_a_query_to_prometheus_returns_every_ranks_values(opened, tmp_path):
-    port = free_ports(3)
+    port = free_ports(2)
     for rank in (0, 1):
         opened(rank, rank, port=port).write(EVENTS)
-    targets = [f"127.0.0.1:{port}", f"127.0.0.1:{port + 1}"]
-    scrape = {"job_name": "t", "scrape_interval": "200ms", "static_configs": [{"targets": targets}]}
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
-    command = [
-        tool("prometheus"),
-        f"--config.file={tmp_path / 'prometheus.yml'}",
-        f"--storage.tsdb.path={tmp_path / 'data'}",
-        f"--web.listen-address=127.0.0.1:{port + 2}",
-    ]
+    with prometheus(tmp_path, [(port, "/metrics"), (port + 1, "/metrics")]) as api:
 
-    def query(text):
-        reply = get(port + 2, "/api/v1/query?" + urllib.parse.urlencode({"query": text}))
-        return [series["value"][1] for series in json.loads(reply)["data"]["result"]]
+        def query(text):
+            return [series["value"][1] for series in api("query", query=text)["result"]]
 
-    with subprocess.Popen(command) as prometheus:
-        try:
-            deadline = time.monotonic() + 90
-            while True:
-                assert prometheus.poll() is None and time.monotonic() < deadline
-                with contextlib.suppress(OSError):
-                    if query("sum(up)") == ["2"]:
-                        break
-                time.sleep(0.1)
-            assert query('sum(trainvitals_samples_total{stage="train"})') == ["128"]
-            assert query('trainvitals_gpu_utilization_ratio{rank="1",gpu="0"}') == ["0.57"]
-            name = json.dumps(AWKWARD_NAME, ensure_ascii=False)
-            assert query(f"trainvitals_metric{{name={name}}}") == ["3", "3"]
-            assert query('trainvitals_metric{name="nan",rank="0"}') == ["NaN"]
-            buckets = 'trainvitals_batch_duration_seconds_bucket{stage="train",rank="0"}'
-            assert query(f"histogram_quantile(0.5, {buckets})") == ["0.5"]
-        finally:
-            prometheus.kill()
+        eventually(lambda: query('sum(trainvitals_samples_total{stage="train"})') == ["128"])
+        eventually(lambda: query('trainvitals_gpu_utilization_ratio{rank="1",gpu="0"}') == ["0.57"])
+        name = json.dumps(AWKWARD_NAME, ensure_ascii=False)
+        eventually(lambda: query(f"trainvitals_metric{{name={name}}}") == ["3", "3"])
+        eventually(lambda: query('trainvitals_metric{name="nan",rank="0"}') == ["NaN"])
+        buckets = 'trainvitals_batch_duration_seconds_bucket{stage="train",rank="0"}'
+        eventually(lambda: query(f"histogram_quantile(0.5, {buckets})") == ["0.5"])
 
 
 def test_values_are_in_base_units_and_what_was_not_measured_is_absent(textfile, tmp_path):
@@ -355,4 +320,16 @@ def test_a_batch_that_fails_part_of_the_way_is_counted_once(tmp_path):
     sink.write(batch)
     [text] = [path.read_text() for path in tmp_path.glob("*.prom")]
     [counted] = [line for line in text.splitlines() if line.startswith("trainvitals_batches_t")]
+    sink.close()
     assert counted.endswith(" 1.0")
+
+
+def test_every_series_names_its_job_and_host_unless_the_labels_do(opened, tmp_path, monkeypatch):
+    for name, value in {"JOB_ID": "9", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "2"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    for host, labels in ((socket.gethostname(), None), ("mine", {"host": "mine"})):
+        opened(textfile_dir=str(tmp_path / host), labels=labels).write(EVENTS)
+        [path] = (tmp_path / host).iterdir()
+        families = text_string_to_metric_families(path.read_text(encoding="utf-8"))
+        found = {(s.labels["job_id"], s.labels["host"]) for f in families for s in f.samples}
+        assert found == {("7_2", host)}

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
 from rich.console import ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -12,7 +13,7 @@ from trainvitals.report.aggregate.hardware import Hardware
 from trainvitals.report.aggregate.history import History, ProcessAttempt
 from trainvitals.report.aggregate.readings import average, summed
 from trainvitals.report.aggregate.step_ledger import pooled
-from trainvitals.report.render.sentences import own_s
+from trainvitals.report.render.sentences import VERDICT_NAMES, cause_name, cost_place, own_s
 from trainvitals.report.render.text import (
     add_troubles,
     bar,
@@ -21,8 +22,9 @@ from trainvitals.report.render.text import (
     sections,
     verdict_text,
 )
-from trainvitals.report.results import RankSummary, Report
+from trainvitals.report.results import Cost, RankSummary, Report
 from trainvitals.report.rules.analysis import analyse, summarise_rank
+from trainvitals.report.rules.registry import rules
 from trainvitals.report.units import ABSENT, duration, number, one_line, percent, plural, size
 
 _SHOWN_ROWS = 8
@@ -32,20 +34,31 @@ _MAP_ROWS = 4
 _LABEL_CELLS = 12
 _SPARK_CELLS = 40
 _SLOW_FACTOR = 1.25
+_SHOWN_COSTS = 3
+_LEAST_COST_FRAC = 0.05
 
 
-def frame(history: History, options: ConsoleOptions) -> RenderableType:
+def frame(history: History, options: ConsoleOptions, unread: str | None = None) -> RenderableType:
+    """`unread` says that only the latest events were read, and what becomes of the rest."""
     report = analyse(history)
-    processes = history.last if report.status == "running" else history.main
+    processes = history.last if report.status == "running" or unread else history.main
     grid = sections()
-    if report.post_mortem:
-        grid.add_row("Ended", Text(one_line(report.post_mortem.message), "bold red"))
-    grid.add_row("Verdict", verdict_text(report))
+    if unread:
+        title = Text.assemble((one_line(report.dir), "bold"), f"  {report.status}")
+        grid.add_row("Lately", _recent_verdict(processes, report, unread))
+        # Rules need the whole run. What a plugin recorded holds without it.
+        recorded = [finding for finding in report.findings if finding.code not in rules()]
+        report = replace(report, findings=recorded, post_mortem=None, straggler_rank=None)
+    else:
+        title = heading(report)
+        _add_conclusions(grid, report)
     add_troubles(grid, report)
     grid.add_row()
-    grid.add_row("Now" if report.status == "running" else "At the end", _now(processes, report))
+    now = _now(processes, report) or _no_steps(processes, report, partial=bool(unread))
+    grid.add_row("Now" if report.status == "running" else "At the end", now)
     if processes and (spark := _sparkline(processes[0], ascii_only=options.ascii_only)):
-        grid.add_row("Speed", Text.assemble((spark, "cyan"), (" over this attempt", "dim")))
+        span = f"the last {duration(processes[0].wall_s)}" if unread else "this attempt"
+        grid.add_row("Speed", Text.assemble((spark, "cyan"), (f" over {span}", "dim")))
     if report.metrics:
         grid.add_row("Metrics", _metrics(report))
     hardware = Hardware(history)
@@ -59,13 +72,41 @@ def frame(history: History, options: ConsoleOptions) -> RenderableType:
         }
         ranks = [present.get(rank.rank, rank) for rank in report.per_rank]
         grid.add_row("Ranks", _ranks(ranks, report, options.max_width - _LABEL_CELLS))
-    return Group(heading(report), "", grid)
+    return Group(title, "", grid)
+
+
+def _add_conclusions(grid: Table, report: Report) -> None:
+    if report.post_mortem:
+        grid.add_row("Ended", Text(one_line(report.post_mortem.message), "bold red"))
+    grid.add_row("Verdict", verdict_text(report))
+    if costs := [cost for cost in report.costs if cost.frac >= _LEAST_COST_FRAC][:_SHOWN_COSTS]:
+        grid.add_row("Costs", "; ".join(map(_brief_cost, costs)))
+
+
+def _brief_cost(cost: Cost) -> str:
+    place = one_line(cost_place(cost), 50)
+    return f"{percent(cost.frac)} {cause_name(cost.cause)}" + f" ({place})" * bool(place)
+
+
+def _recent_verdict(processes: Sequence[ProcessAttempt], report: Report, unread: str) -> Text:
+    text = Text()
+    if report.verdict != "inconclusive" and processes and processes[0].trained:
+        text.append(VERDICT_NAMES[report.verdict], "bold")
+        text.append(f", by the last {duration(processes[0].wall_s)} alone. ")
+    return text.append(unread, "dim")
+
+
+def _no_steps(processes: Sequence[ProcessAttempt], report: Report, *, partial: bool) -> str:
+    if not partial:
+        return "no steps yet" if report.status == "running" else "no steps"
+    window = f"last {duration(processes[0].wall_s)}" if processes else "latest events"
+    return f"no steps in the {window}"
 
 
 def _now(processes: Sequence[ProcessAttempt], report: Report) -> str:
     last = processes[0].steps.last if processes else None
     if last is None:
-        return "no steps yet" if report.status == "running" else "no steps"
+        return ""
     parts = [f"{last.stage} step {last.step}"]
     if last.epoch is not None:
         parts.append(f"epoch {last.epoch}")
