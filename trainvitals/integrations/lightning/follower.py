@@ -82,6 +82,8 @@ class TrainerFollower:
                 self._taps.append(MethodTap(*place, guard(partial(self._around_iterator, stage))))
             elif role == "log_metrics":
                 self._taps.append(MethodTap(*place, guard(self._around_logging)))
+        for owner in (trainer.datamodule, trainer.lightning_module):
+            self.recorder.log_hyperparameters(getattr(owner, "hparams", None) or {})
 
     def detach(self, *, failed: bool) -> None:
         if type(self._trainer.profiler) is ProfilerTap:
