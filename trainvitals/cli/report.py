@@ -10,10 +10,32 @@ from trainvitals.report.read.reader import read_history
 from trainvitals.report.render import terminal
 from trainvitals.report.render.page.document import check_destination, write_page
 from trainvitals.report.render.text import print_report
+from trainvitals.report.results import Report
 from trainvitals.report.rules.analysis import analyse
+from trainvitals.report.trace.analysis import report_on_trace
+from trainvitals.report.trace.reader import is_trace
 
 
 def run(args: argparse.Namespace) -> int:
+    history = None
+    if args.dir is not None and is_trace(args.dir):
+        report = _from_trace(args)
+    else:
+        history = _history(args)
+        report = analyse(history)
+    if args.json:
+        terminal.print_json(report)
+        for problem in report.problems:
+            say(problem)
+    else:
+        print_report(report, terminal.console(), request=args.request)
+    if args.html:
+        write_page(args.html, report, history)
+        say(f"wrote {args.html}")
+    return 0
+
+
+def _history(args: argparse.Namespace) -> History:
     if args.job is not None:
         root = find_job(args.dir or Path(), args.job)
     elif args.dir is None:
@@ -26,14 +48,16 @@ def run(args: argparse.Namespace) -> int:
         history = read_history(root, progress, chart_metrics=args.html is not None)
     if args.attempt is not None:
         history = History(root, history.folders, history.problems, args.attempt)
-    report = analyse(history)
-    if args.json:
-        terminal.print_json(report)
-        for problem in report.problems:
-            say(problem)
-    else:
-        print_report(report, terminal.console(), request=args.request)
+    return history
+
+
+def _from_trace(args: argparse.Namespace) -> Report:
+    given = {"--attempt": args.attempt is not None, "--job": args.job, "--request": args.request}
+    if flags := [flag for flag, value in given.items() if value]:
+        raise ConfigError(f"{flags[0]} needs a run directory, and {args.dir} is a profiler trace")
     if args.html:
-        write_page(args.html, report, history)
-        say(f"wrote {args.html}")
-    return 0
+        check_destination(args.html)
+        if args.html.exists() and args.dir.exists() and args.html.samefile(args.dir):
+            raise ConfigError(f"--html {args.html} would overwrite the trace; choose another name")
+    with terminal.progress() as progress:
+        return report_on_trace(args.dir, progress)

@@ -104,6 +104,11 @@ def time_note(report: Report) -> str:
         return ""
     if abs(steady - time.data_wait_s / time.wall_s) < 0.015:
         return ""
+    if report.gpu_idle_frac is not None:
+        return (
+            f"On the GPU's clock. The host waits for data in {percent(steady)} of steady training, "
+            "which costs nothing while work is queued."
+        )
     whole = "all attempts" if report.attempts > 1 else "the whole run"
     return (
         f"Shares of {whole}, start-up included. Of steady training alone, "

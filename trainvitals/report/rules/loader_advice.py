@@ -49,7 +49,7 @@ def advise(block: Block, loader: LoaderEvent | None, node: Node | None) -> Loade
             f"{percent(block.epoch_wait_s / block.wait_s)} of the wait is for each epoch's first "
             f"batch, while the workers start: try `{option}persistent_workers=True`."
         )
-    needed = _workers_needed(block, workers)
+    needed = workers_needed(workers, block.share(block.wait_s), block.starved_frac)
     facts = plural(workers, "loader worker")
     allowed, used = (node.cpus_allowed, node.cpus_used) if node else (None, None)
     if node is None or allowed is None or used is None:
@@ -86,8 +86,8 @@ def advise(block: Block, loader: LoaderEvent | None, node: Node | None) -> Loade
     )
 
 
-def _workers_needed(block: Block, workers: int) -> int:
+def workers_needed(workers: int, wait_frac: float, starved_frac: float) -> int:
     """A starved loop runs at the loader's pace, which gives the cost of loading one batch."""
-    loading = workers or block.share(block.wait_s)
-    fed = max(1 - block.starved_frac, 1e-3)  # on a GPU, some of the host's wait is hidden already
+    loading = workers or wait_frac
+    fed = max(1 - starved_frac, 1e-3)  # on a GPU, some of the host's wait is hidden already
     return max(min(math.ceil(loading / fed * _HEADROOM), _MOST_WORKERS), workers + 1)

@@ -16,7 +16,7 @@ from trainvitals.report.rules.summary import RunSummary
 from trainvitals.report.units import duration, one_line, percent, plural
 
 _OVERHEAD_FRAC = 0.3
-_IDLE_FRAC = 0.25
+IDLE_FRAC = 0.25
 _NOTABLE_FRAC = 0.05
 _BETWEEN_CAUSES = ("callback", "checkpoint", "gc")
 _INSIDE_CAUSES = ("copy", "sync", "launch", "user_code", "gc", "recompile")
@@ -127,7 +127,7 @@ def _largest(costs: list[Cost], causes: tuple[str, ...], of_frac: float) -> Cost
 def _on_host(run: RunSummary) -> tuple[Judgement, float]:
     pace, overhead = run.pace, _between_frac(run.pace)
     outside = [cost for cost in all_costs(run) if cost.cause in HOST_CAUSES]
-    if (outside_frac := sum(cost.frac for cost in outside)) >= max(_IDLE_FRAC, overhead / 2):
+    if (outside_frac := sum(cost.frac for cost in outside)) >= max(IDLE_FRAC, overhead / 2):
         summary = (
             f"{percent(outside_frac)} of the time goes to work outside the model, above all to "
             f"{one_line(describe(outside[0]), 200)}."
@@ -154,7 +154,7 @@ def _on_gpu(run: RunSummary, idle: Idle) -> tuple[Judgement, float]:
     pace = run.pace
     between, inside = _between_frac(pace), idle.copy + (idle.inside or 0.0)
     lost = idle.loader + between + inside
-    if lost < _IDLE_FRAC:
+    if lost < IDLE_FRAC:
         return _well_supplied(run, idle), 0.0
     costs = all_costs(run)
     if between > inside:
@@ -183,7 +183,7 @@ def _well_supplied(run: RunSummary, idle: Idle) -> Judgement:
         summary = f"The GPU runs kernels for {percent(busy)} of the training time"
         return Judgement("compute_bound", f"{summary}, and {_loader_costs(pace)}.")
     no_readings = "It takes a longer run, or NVML readings of a GPU that is not shared, to tell."
-    if idle.unsure >= _NOTABLE_FRAC and idle.loader + idle.between + idle.unsure >= _IDLE_FRAC:
+    if idle.unsure >= _NOTABLE_FRAC and idle.loader + idle.between + idle.unsure >= IDLE_FRAC:
         summary = (
             f"{percent(idle.unsure)} of the GPU's time passes outside the model, in fetches, "
             "transfers or between epochs. That may be work or may be waiting."

@@ -1,6 +1,8 @@
 """Sets of times, as sorted lists of intervals that do not overlap."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 
 from trainvitals.report.trace.timeline import Interval
 
@@ -40,3 +42,15 @@ def split(
 
 def length(times: Iterable[Interval]) -> float:
     return sum(end - start for start, end in times)
+
+
+def running_total(times: Sequence[Interval]) -> Callable[[float], float]:
+    """A function that says how much of `times` lies before a moment."""
+    starts = [start for start, _ in times]
+    totals = list(accumulate(end - start for start, end in times))
+
+    def before(moment: float) -> float:
+        last = bisect_right(starts, moment) - 1
+        return totals[last] - max(times[last][1] - moment, 0.0) if last >= 0 else 0.0
+
+    return before

@@ -39,8 +39,10 @@ _CALLS = {"runtime", "cuda_runtime", "cuda_driver", "xpu_runtime"}
 _HOST_SPANS = {"operator", "cpu_op", "user_annotation"}
 _LEGACY_HOST, _LEGACY_GPU = "CPU functions", "CUDA functions"  # as `pid`, before torch 1.8
 
+_OTHER_ACCELERATOR = re.compile(r"_(runtime|driver)$|mtia|hpu|npu|privateuse")
 _STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
 _FETCH = re.compile(r"enumerate\((DataLoader|DataPipe)\)#|\[pl\]\[profile\].*_(data)?loader_next$")
+_HOOK = re.compile(r"\[pl\]\[profile\]\[Callback\](\w+).*\.(\w+)$")
 _COLLECTIVE_KERNEL = re.compile(r"nccl|rccl|msccl|nvshmem|oneccl", re.IGNORECASE)
 _OPERATOR = re.compile(r"\w+::|Optimizer\.|CompiledFunction|Torch-Compiled Region")
 _COMPILATION = re.compile(r"\(dynamo_timed\)$")
@@ -134,8 +136,8 @@ class _TimelineBuilder:
         if category in _HOST_SPANS or event.get("pid") == _LEGACY_HOST:
             self._add_host_span(start, end, name, str(event.get("tid")), args, not category)
         elif category in _CALLS:
-            call = HostCall(start, end, sys.intern(name), _whole(args.get("correlation")))
-            self._timeline.calls.append(call)
+            correlation, thread = _whole(args.get("correlation")), sys.intern(str(event.get("tid")))
+            self._timeline.calls.append(HostCall(start, end, sys.intern(name), correlation, thread))
         elif category in _KERNELS or category in _COPIES:
             kind = _kind_of_work(name, category in _KERNELS)
             device = _whole(args.get("device", event.get("pid"))) or 0
@@ -147,7 +149,7 @@ class _TimelineBuilder:
         elif category == "python_function":
             if where := user_frame(name):
                 self._frames[str(event.get("tid"))].append(UserFrame(start, end, where))
-        elif event.get("pid") == _LEGACY_GPU:
+        elif event.get("pid") == _LEGACY_GPU or _OTHER_ACCELERATOR.search(category):
             self._timeline.machine_has_gpu = True
 
     def _add_host_span(
@@ -169,6 +171,8 @@ class _TimelineBuilder:
             self._add_stack(start, end, thread, args)
             if "ProcessDataLoaderIter" in name or "ProcessingDataLoaderIter" in name:
                 timeline.loader_has_workers = timeline.loader_has_workers or "_Multi" in name
+        elif hook := _HOOK.match(name):
+            timeline.hooks.setdefault(f"{hook[1]}.{hook[2]}", []).append((start, end))
         elif name.startswith(("gloo:", "mpi:")):
             timeline.host_collectives.append((start, end))
         elif name.startswith("nccl:"):
@@ -203,6 +207,7 @@ class _TimelineBuilder:
         timeline.optimizer_steps = merged(timeline.optimizer_steps)
         timeline.host_collectives = merged(timeline.host_collectives)
         timeline.compilations = merged(timeline.compilations)
+        timeline.hooks = {name: merged(spans) for name, spans in timeline.hooks.items()}
         timeline.calls.sort(key=itemgetter(0))
         timeline.work.sort(key=itemgetter(0))
         timeline.launches = {c.correlation: c for c in timeline.calls if c.correlation is not None}

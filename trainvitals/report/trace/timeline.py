@@ -16,6 +16,7 @@ class HostCall(NamedTuple):
     end: float
     name: str
     correlation: int | None
+    thread: str
 
 
 class GpuWork(NamedTuple):
@@ -55,6 +56,7 @@ class Timeline:
     optimizer_steps: list[Interval] = field(default_factory=list)
     host_collectives: list[Interval] = field(default_factory=list)  # gloo's and MPI's
     compilations: list[Interval] = field(default_factory=list)
+    hooks: dict[str, list[Interval]] = field(default_factory=dict)  # Lightning's callbacks, by name
     frames: list[UserFrame] = field(default_factory=list)  # only with `with_stack=True`
     last_step: int | None = None
     loader_has_workers: bool | None = None

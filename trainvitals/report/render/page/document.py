@@ -181,6 +181,8 @@ def _ranks(report: Report) -> str:
 
 
 def _request(report: Report) -> str:
+    if not report.paper_paragraph:  # as for a profiler trace
+        return ""
     request = report.request
     lines = ""
     if request.sbatch:

@@ -7,22 +7,31 @@ from trainvitals.report.rules.costs.registry import HOST_CAUSES, Saving, claimed
 from trainvitals.report.rules.loader_advice import option_prefix
 from trainvitals.report.rules.summary import RunSummary
 
+SYNC_ACTION = (
+    "The GPU runs dry after the host has waited for it. Call `.item()`, `.cpu()` or `print` on its "
+    "tensors less often, and do not branch on them."
+)
+LAUNCH_ACTION = (
+    "Give each kernel more to do with a larger batch, or launch fewer with `torch.compile` or "
+    "CUDA graphs."
+)
+PINNED_COPY_ACTION = (
+    "The memory is pinned already. Copy with `non_blocking=True`, and send less: smaller types, "
+    "converted on the GPU."
+)
+
+
+def pin_action(option_prefix: str = "") -> str:
+    return f"Set `{option_prefix}pin_memory=True`, and copy with `non_blocking=True`."
+
 
 def copy_action(run: RunSummary) -> str:
     loader = run.history.main[0].loader
-    if loader and loader.pin_memory:
-        return (
-            "The loader pins its memory already. Copy with `non_blocking=True`, and send less: "
-            "smaller types, converted on the GPU."
-        )
-    return f"Set `{option_prefix(loader)}pin_memory=True`, and copy with `non_blocking=True`."
+    return PINNED_COPY_ACTION if loader and loader.pin_memory else pin_action(option_prefix(loader))
 
 
 def launch_action(run: RunSummary) -> str:
-    action = (
-        "Give each kernel more to do with a larger batch, or launch fewer with `torch.compile` or "
-        "CUDA graphs. Remove any `.item()` or `.cpu()` inside the step."
-    )
+    action = f"{LAUNCH_ACTION} Remove any `.item()` or `.cpu()` inside the step."
     loader = run.history.main[0].loader
     if loader and loader.pin_memory is False and not run.pace.all.gpu.transfer_s:
         action += f" Copies were not timed apart, and may be the cause. {copy_action(run)}"
@@ -58,8 +67,7 @@ def sync(run: RunSummary, earlier: Sequence[Saving]) -> Iterator[Saving]:
         lead_s = gpu.lead_s / gpu.total_s * run.pace.seconds if gpu.host_gets_ahead else 0.0
         yield Saving(
             min(max(lead_s, _sampled_s(run, "sync")), left_s),
-            "The GPU runs dry after the host has waited for it. Call `.item()`, `.cpu()` or "
-            "`print` on its tensors less often, and do not branch on them.",
+            SYNC_ACTION,
             sampled_place(run, "sync"),
         )
 

@@ -9,7 +9,7 @@ from trainvitals.report.rules.stragglers import Laggard
 from trainvitals.report.rules.summary import RunSummary
 from trainvitals.report.units import duration, one_line, percent, rank_list
 
-_STARVED_FRAC = 0.15
+STARVED_FRAC = 0.15
 _BUSY_UTIL_PCT = 90  # on one rank only: a GPU that spins in a collective looks busy too
 _SPARE_UTIL_PCT = 1
 _TAKING_TURNS = 2.0  # times the average rank's wait
@@ -54,7 +54,7 @@ def loader_advice(run: RunSummary, process: ProcessAttempt, block: Block) -> Loa
 
 @finding("Starved of data")
 def starved(run: RunSummary) -> Found | None:
-    if not can_tell(run) or starved_frac(run) < _STARVED_FRAC:
+    if not can_tell(run) or starved_frac(run) < STARVED_FRAC:
         return None
     pace, first = run.pace, run.history.main[0]
     evidence: dict[str, Scalar | None] = {"data_wait_frac": pace.all.data_wait_frac}
