@@ -12,7 +12,7 @@ from trainvitals.sources.costs.ownership import (
     package_of,
 )
 from trainvitals.sources.costs.stacks.bytecode import line_at, operation_of
-from trainvitals.sources.costs.stacks.sampler import Frame
+from trainvitals.pipeline.thread_stack import Frame
 from trainvitals.sources.costs.totals import Key, Place
 
 _SAVING_MODULES = ("torch.serialization", "torch.distributed.checkpoint", "safetensors")

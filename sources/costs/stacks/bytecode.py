@@ -13,7 +13,7 @@ from types import CodeType, ModuleType
 from typing import Literal, NamedTuple
 
 from trainvitals.sources.costs.ownership import is_host_library, package_of
-from trainvitals.sources.costs.stacks.sampler import Frame
+from trainvitals.pipeline.thread_stack import Frame
 
 Operation = Literal["python", "operator", "sync", "copy", "gc"]
 

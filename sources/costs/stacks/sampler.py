@@ -5,15 +5,13 @@ when the sampled thread lets go of it, and so would miss every stretch of Python
 therefore shorten the switch interval for the few milliseconds before each sample.
 """
 
-import gc
-import operator
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from trainvitals.pipeline.thread_stack import Frame, stack_of
 from trainvitals.sources.costs.gc_log import GcLog
 
 _SHORT_SWITCH_S = 2e-6
@@ -22,17 +20,8 @@ _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.003, 0.009
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples fall in step with no loop, and need no RNG
 _SAMPLES_AT_FULL_RATE = 400
 _LONGEST_REST_S = 4.0
-_DEEPEST = 200
 
 _usual_switch_s = sys.getswitchinterval()
-
-
-class Frame(NamedTuple):
-    """Where a frame stood when it was sampled. It keeps none of the frame's variables alive."""
-
-    code: CodeType
-    offset: int
-    names: dict[str, Any]  # its globals
 
 
 class Sample(NamedTuple):
@@ -65,7 +54,7 @@ class Sampler:
                 time.sleep(_SHORTEST_GAP_S + place * (_LONGEST_GAP_S - _SHORTEST_GAP_S))
             finally:
                 _restore_switch()
-            now, seen, stack = time.perf_counter(), context(), _stack_of(thread_id)
+            now, seen, stack = time.perf_counter(), context(), stack_of(thread_id)
             # A late sample was held up by a call that kept the lock, and is still on its line.
             collecting_s = sum(self._gc.take())
             seconds = max(now - last - collecting_s, 0.0) + self._rested_s / _BURST
@@ -95,25 +84,6 @@ def _restore_switch() -> None:
     """Leaves alone an interval that the script has set meanwhile."""
     if sys.getswitchinterval() <= _SHORT_SWITCH_S < _usual_switch_s:
         sys.setswitchinterval(_usual_switch_s + 5e-7)  # Python rounds down to a microsecond
-
-
-def _stack_of(thread_id: int) -> list[Frame]:
-    frame = _current_frames().get(thread_id)
-    stack: list[Frame] = []
-    while frame is not None and len(stack) < _DEEPEST:
-        stack.append(tuple.__new__(Frame, (frame.f_code, frame.f_lasti, frame.f_globals)))
-        frame = frame.f_back
-    return stack
-
-
-def _current_frames() -> dict[int, FrameType]:
-    # Before 3.12, a collection that starts inside this call can deadlock the process. No bytecode
-    # runs between these three calls, so no other thread sees the collector switched off.
-    if sys.version_info < (3, 12) and gc.isenabled():
-        call = operator.methodcaller("__call__")
-        frames: Any = list(map(call, (gc.disable, sys._current_frames, gc.enable)))[1]
-        return frames  # type: ignore[no-any-return]
-    return sys._current_frames()
 
 
 if hasattr(os, "register_at_fork"):
