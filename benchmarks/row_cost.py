@@ -9,8 +9,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from benchmarks.measuring import interleave, judge_ratio, show
 from trainvitals import Agent, VitalsLogger
 
-ROUNDS = 7
-BELOW_THE_QUEUES_LIMIT = 10_000
+ROUNDS = 5
+SAVED_ROWS = 10_000
 CHANCE = random.Random(0)
 ROWS = [{f"metric_{n}": CHANCE.random() for n in range(10)} for _ in range(1000)]
 
@@ -29,14 +29,16 @@ def log_rows(logger, count):
         logger.log_metrics(ROWS[step % 1000], step)
 
 
-def callers_share(make, folder):
+def saved_rows(make, folder):
+    """On the wall clock, with `save` after every row as the Trainer has it, and the closing."""
     logger = make(folder)
     assert logger.experiment
-    began = time.thread_time()
-    log_rows(logger, BELOW_THE_QUEUES_LIMIT)
-    took = time.thread_time() - began
+    began = time.perf_counter()
+    for step in range(SAVED_ROWS):
+        logger.log_metrics(ROWS[step % 1000], step)
+        logger.save()
     logger.finalize("success")
-    return took / BELOW_THE_QUEUES_LIMIT * 1e6
+    return (time.perf_counter() - began) / SAVED_ROWS * 1e6
 
 
 def whole_process(make, count, folder):
@@ -52,14 +54,12 @@ def stall(make, folder):
     logger = make(folder)
     log_rows(logger, 200_000)
     logger.save()
-    time.sleep(0.5)  # a run at any real pace has an empty queue
     longest = 0.0
     for step in range(200_000, 200_101):
         began = time.perf_counter()
         logger.log_metrics({**ROWS[0], "new": 1.0}, step)
         logger.save()
         longest = max(longest, time.perf_counter() - began)
-        time.sleep(0.01)  # so that these rows span the sink's own work on the header
     logger.finalize("success")
     return longest * 1e3
 
@@ -76,9 +76,9 @@ def compare(title, peer, ours, target, unit="µs", rounds=ROUNDS, **further):
 
 def main():
     both = (CSVLogger, VitalsLogger)
-    compare("A row, the caller's CPU time", *(partial(callers_share, make) for make in both), 4)
+    compare("A row that is saved at once", *(partial(saved_rows, make) for make in both), 3)
     for title, peer, ours, target in (
-        ("CSV", partial(whole_process, CSVLogger, 100_000), VitalsLogger, 1.5),
+        ("CSV, saved in hundreds", partial(whole_process, CSVLogger, 20_000), VitalsLogger, 1),
         ("TensorBoard", partial(whole_process, TensorBoardLogger, 5000), ToTensorBoard, 20),
     ):
         count = peer.args[1]
@@ -86,7 +86,7 @@ def main():
         longer = partial(whole_process, ours, 10 * count)
         compare(title, peer, partial(whole_process, ours, count), target, ten_times_the_rows=longer)
     title = "The caller's longest stall on a new column after 200,000 rows"
-    compare(title, *(partial(stall, make) for make in both), 1000, "ms", rounds=3)
+    compare(title, *(partial(stall, make) for make in both), 50, "ms", rounds=3)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 
@@ -53,3 +54,16 @@ def in_scratch_folder(tmp_path, monkeypatch, request, tmp_path_factory):
     yield
     if exit_hooks := sys.modules.get("trainvitals.pipeline.exit_hooks"):
         exit_hooks._close_all()
+
+
+@pytest.fixture(scope="session")
+def slurm():
+    """A real two-node cluster. A container may lack the right to start one, even in CI."""
+    from tests.slurm import Cluster, Unavailable
+
+    with contextlib.ExitStack() as stack:
+        try:
+            cluster = stack.enter_context(Cluster())
+        except Unavailable as reason:
+            pytest.skip(str(reason))
+        yield cluster

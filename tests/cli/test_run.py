@@ -104,9 +104,9 @@ def test_a_lightning_script_gets_the_callback_once_in_either_package():
     """
     _, errors = run([*TRAINVITALS, "run", "-c", "minimal", "--", sys.executable, script(source)])
     [root] = Path("vitals").iterdir()
-    assert [step["attempt"] for step in events(root, "step")] == [0] * 2 + [1] * 3 + [2] * 4
+    assert [len(events(root / trial, "step")) for trial in ("", "trial_2", "trial_3")] == [2, 3, 4]
     assert not list(root.rglob("*.csv"))
-    assert errors.count("recording") == 1
+    assert errors.count("recording") == 3
 
 
 def test_without_the_launcher_a_trainer_gets_nothing():

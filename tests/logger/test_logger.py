@@ -1,8 +1,10 @@
 import multiprocessing
 import os
+import signal
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pandas as pd
 import pytest
 import pytorch_lightning as pl
@@ -16,6 +18,7 @@ from tests.processes import wait_until
 from tests.readers import events, filled, is_rectangular, scalars
 from tests.toys import Toy, TwoOptimizers, loader, trainer
 from trainvitals import Agent, ConfigError, VitalsLogger
+from trainvitals.sinks.append_file import AppendFile
 
 TABLE = "logs/lightning_logs/version_0/metrics.csv"
 
@@ -140,3 +143,73 @@ def test_a_remote_or_busy_folder_is_refused_at_start_up():
     assert os.listdir() == []
     with Agent(dir=os.path.dirname(TABLE)), pytest.raises(ConfigError, match="being written"):
         trainer(logger=VitalsLogger("logs", version=0)).fit(Toy(), loader())
+
+
+def test_when_save_returns_a_small_table_is_just_as_csvloggers():
+    ours, theirs = VitalsLogger("ours"), CSVLogger("theirs")
+    values = [[1.0, 0.25], {"cat": 1}, Path("x.ckpt"), None, np.arange(3), 2j, (), b"x", "a\nb"]
+    for step, value in enumerate(values):
+        for logger in (ours, theirs):
+            logger.log_metrics({"loss": torch.tensor(0.5), f"value_{9 - step}": value}, step)
+            logger.save()
+        tables = [Path(each.log_dir, "metrics.csv").read_text() for each in (ours, theirs)]
+        assert tables[0] == tables[1]
+
+
+def test_a_new_column_in_a_large_table_rewrites_nothing():
+    logger = VitalsLogger("logs")
+    for step in range(30_000):
+        logger.log_metrics({"loss": 1 / 3}, step)
+    before = os.stat(TABLE)
+    logger.log_metrics({"new": 2}, 30_000)
+    logger.save()
+    assert os.path.samestat(before, os.stat(TABLE))
+    assert pd.read_csv(TABLE).count().to_dict() == {"loss": 30_000, "step": 30_001, "new": 1}
+    logger.finalize("success")
+    assert is_rectangular(TABLE)
+
+
+def log_then_crash():
+    logger = VitalsLogger("logs")
+    for step in range(100):
+        logger.log_metrics({f"a{step // 40}": step}, step)
+        logger.save()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_crash_loses_no_saved_row():
+    process = multiprocessing.get_context("fork").Process(target=log_then_crash)
+    process.start()
+    process.join()
+    assert filled(TABLE) == [{f"a{n // 40}": str(n), "step": str(n)} for n in range(100)]
+
+
+def test_rows_that_a_full_disk_refused_are_written_once_it_has_room(monkeypatch, capsys):
+    def full(file, data):
+        raise OSError(28, "No space left on device")
+
+    logger = VitalsLogger("logs")
+    with monkeypatch.context() as patch:
+        patch.setattr(AppendFile, "append_now", full)
+        for step in range(5):
+            logger.log_metrics({"a": step}, step)
+            logger.save()
+    logger.save()
+    assert [row["a"] for row in filled(TABLE)] == list("01234")
+    assert capsys.readouterr().err.count("No space left") == 1
+
+
+def test_a_signal_handler_may_log_and_finalize_in_the_middle_of_a_save(monkeypatch):
+    logger, append, signals = VitalsLogger("logs"), AppendFile.append_now, [1]
+
+    def interrupted(file, data):
+        if signals and signals.pop():  # as Lightning's handler does before it requeues a job
+            logger.log_metrics({"a": 2}, 1)
+            logger.finalize("finished")
+        return append(file, data)
+
+    monkeypatch.setattr(AppendFile, "append_now", interrupted)
+    logger.log_metrics({"a": 1}, 0)
+    logger.save()
+    logger.finalize("success")
+    assert Path(TABLE).read_text() == "a,step\n1,0\n2,1\n"

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from trainvitals.pipeline.events import Stage
+from trainvitals.pipeline.thread_stack import Frame
 from trainvitals.sources.costs.ownership import (
     FRAMEWORKS,
     is_host_library,
@@ -12,7 +13,6 @@ from trainvitals.sources.costs.ownership import (
     package_of,
 )
 from trainvitals.sources.costs.stacks.bytecode import line_at, operation_of
-from trainvitals.pipeline.thread_stack import Frame
 from trainvitals.sources.costs.totals import Key, Place
 
 _SAVING_MODULES = ("torch.serialization", "torch.distributed.checkpoint", "safetensors")

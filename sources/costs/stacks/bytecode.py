@@ -12,8 +12,8 @@ from bisect import bisect_right
 from types import CodeType, ModuleType
 from typing import Literal, NamedTuple
 
-from trainvitals.sources.costs.ownership import is_host_library, package_of
 from trainvitals.pipeline.thread_stack import Frame
+from trainvitals.sources.costs.ownership import is_host_library, package_of
 
 Operation = Literal["python", "operator", "sync", "copy", "gc"]
 

@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader
 from tests.readers import events, rows
 from tests.toys import Pairs, Stream, Toy, TwoOptimizers, loader, trainer
 from trainvitals import VitalsMonitor
-from trainvitals.integrations.lightning.follower import _INNER_HOOKS
 
 PARTS = ("data_wait_s", "transfer_s", "compute_s", "other_s")
 SLOW_S = 0.3
@@ -166,7 +165,10 @@ def test_a_subclassed_loop_still_has_its_data_wait():
 
 
 @pytest.mark.parametrize("first", [True, False])
-@pytest.mark.parametrize("hook", sorted(_INNER_HOOKS - {"optimizer_zero_grad"}))
+@pytest.mark.parametrize(
+    "hook",
+    ["on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"],
+)
 def test_a_callback_inside_the_step_is_in_no_phase(hook, first):
     slow = type("Slow", (L.Callback,), {hook: lambda *_: time.sleep(SLOW_S)})()
     callbacks = [slow, VitalsMonitor(dir="run")]

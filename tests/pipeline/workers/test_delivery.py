@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import sys
 import threading
 import time
 
@@ -299,3 +300,21 @@ def test_a_plugins_own_tasks_keep_running_between_writes():
     with agent_with(sink := Beats()):
         wait_until(lambda: sink.beats > 200)
     assert sink.events == []
+
+
+def test_a_queue_is_bounded_in_bytes_and_what_it_refuses_is_counted(monkeypatch):
+    class Dead(Sink):
+        def write(self, events):
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("trainvitals.pipeline.workers.sink_worker._CALLERS_WAIT_S", 0.0)
+    config = {"run": {"close_timeout": 1}, "sources": {}, "sinks": {"dead": {"type": Dead}}}
+    with Agent(config, dir="run") as agent:
+        for step in range(1000):
+            agent.log({f"grad_norm/layer{n}": step + n / 7 for n in range(1000)}, step)
+        worker = agent._session.runtime.bus.sink_workers[0]
+        held = [getattr(item, "event", item) for item in worker.queue]
+        rows = [event.values for event in held if event.kind == "metrics"]
+        objects = [part for row in rows for part in (row, *row, *row.values())]
+        assert 20e6 < sum(map(sys.getsizeof, objects)) < 50e6
+        assert worker.health().dropped + len(rows) == 1000

@@ -4,8 +4,8 @@ import threading
 import time
 
 from tests.processes import python
-from trainvitals.sources.costs.stacks.sampler import Sampler
 from trainvitals.pipeline.thread_stack import stack_of
+from trainvitals.sources.costs.stacks.sampler import Sampler
 
 # Python 3.11 may collect garbage while it makes a frame's object. If a finaliser then lets the
 # sampled thread go on, the frame is gone by the time that it is written to.

@@ -1,6 +1,7 @@
 """Tells the Recorder what one Trainer does, through one fit, validate, test or predict."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -23,14 +24,9 @@ _BASES = (
     *lightning_classes("callbacks", "Callback"),
     *lightning_classes("core", "LightningModule"),
 )
-# What runs in the middle of a phase, and is no part of it.
-_INNER_HOOKS = {
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "on_before_zero_grad",
-    "optimizer_zero_grad",
-}
+# Hooks that belong to a batch's own transfer, and the steps themselves, are not callbacks.
+_TIMED_HOOK = re.compile(r"on_(?!\w+_batch_transfer)\w+|optimizer_zero_grad")
+_LOGGER_METHODS = ("log_metrics", "save")
 
 
 class TrainerFollower:
@@ -75,6 +71,8 @@ class TrainerFollower:
     def attach(self) -> None:
         trainer, guard = self._trainer, self.recorder.guard
         self.recorder.use_device(trainer.strategy.root_device)
+        for owner in (trainer.datamodule, trainer.lightning_module):
+            self.recorder.log_hyperparameters(getattr(owner, "hparams", {}))
         trainer.profiler = ProfilerTap(trainer.profiler, self._hide(guard(self._actions_for)))
         for role, place in self._found.items():
             stage, creates_iterator, _ = role.partition(":")
@@ -165,19 +163,21 @@ class TrainerFollower:
                 return partial(begin, role), partial(end, role)
             case "build_loader":  # building a data set is set-up, and not waiting for a batch
                 return partial(begin, "other"), partial(end, "other")
-            case "hook" if self._interrupts_a_phase(*details):
-                return partial(begin, "callback"), partial(end, "callback")
+            case "hook" if (method := self._hook_named(*details)) is not None:
+                return partial(begin, "callback", method=method), partial(end, "callback")
         return None
 
-    def _interrupts_a_phase(self, kind: str, owner_name: str, hook: str) -> bool:
-        if hook not in _INNER_HOOKS:
-            return False
+    def _hook_named(self, kind: str, owner_name: str, hook: str) -> Any:
+        """The method behind a hook's span, unless it is ours or does nothing."""
+        if not _TIMED_HOOK.fullmatch(hook):
+            return None
         owners = [self._trainer.lightning_module]
         if kind == "Callback":
             others = [c for c in self._trainer.callbacks if c is not self._monitor]
             owners = [callback for callback in others if callback.state_key == owner_name]
         defaults = [getattr(base, hook, None) for base in _BASES]
-        return any(getattr(getattr(o, hook), "__func__", o) not in defaults for o in owners)
+        methods = [getattr(owner, hook, None) for owner in owners]
+        return next((m for m in methods if getattr(m, "__func__", m) not in defaults), None)
 
     def _begin(self, activity: str, stage: str | None) -> None:
         timed = stage is None or (self._fetches_announced and stage not in self._untimed)
@@ -201,15 +201,29 @@ class TrainerFollower:
                 row.setdefault("epoch", self._trainer.current_epoch)
         if row:
             self.recorder.log(row, step, block=False)
-        if own_axis or not self._trainer.loggers:
+        if not (loggers := self._trainer.loggers):
             return None
+        # Only for this call, so that a logger that is copied or saved holds nothing of ours.
+        taps = [
+            MethodTap(logger, name, partial(self._around_logger, getattr(logger, name)))
+            for logger in loggers
+            for name in _LOGGER_METHODS
+            if hasattr(logger, "__dict__") and hasattr(logger, name)
+        ]
 
         def after_lightning() -> None:  # which has by now read any tensor itself
-            if "step" in metrics:
-                self._own_step = int(step)
-            self._agent.send_readings(self._trainer.loggers, int(step))
+            for tap in taps:
+                tap.remove()
+            if not own_axis:
+                if "step" in metrics:
+                    self._own_step = int(step)
+                self._agent.send_readings(loggers, int(step))
 
         return self.recorder.guard(after_lightning)
+
+    def _around_logger(self, method: Any, /, *args: Any, **kwargs: Any) -> Action:
+        self.recorder.begin("callback", method=method)
+        return partial(self.recorder.end, "callback")
 
 
 def _flattened(loaders: Any, value: Any) -> list[Any]:

@@ -111,10 +111,8 @@ class VitalsMonitor(_Hooks):
 
     def __init__(
         self,
-        config: dict[str, Any]
-        | str
-        | os.PathLike[str]
-        | None = None,  # LightningCLI tries in order
+        # LightningCLI tries these types in order.
+        config: dict[str, Any] | str | os.PathLike[str] | None = None,
         *,
         dir: str | os.PathLike[str] | None = None,
         progress_bar: bool = True,
@@ -141,7 +139,7 @@ class VitalsMonitor(_Hooks):
         if agent is None or not (self._calls or self._trainer is None or first is trainer):
             agent = self._agent = Agent(self._arguments[0], dir=self._arguments[1])
         if not self._calls:
-            self._dir, self._trainer = agent.start(_info(trainer)).dir, weakref.ref(trainer)
+            self._dir, self._trainer = agent.start(_info(trainer, stage)).dir, weakref.ref(trainer)
         follower = agent.recorder.guard(TrainerFollower)(
             trainer, self, agent, progress_bar=self._progress_bar
         )
@@ -170,7 +168,7 @@ class VitalsMonitor(_Hooks):
             self._agent.close(error)
 
 
-def _info(trainer: Any) -> TrainerInfo:
+def _info(trainer: Any, stage: str) -> TrainerInfo:
     def folders(classes: tuple[type, ...]) -> list[str]:
         loggers: list[Any] = [logger for logger in trainer.loggers if isinstance(logger, classes)]
         # On other ranks a logger may not know its version yet.
@@ -187,4 +185,5 @@ def _info(trainer: Any) -> TrainerInfo:
         root_dir=trainer.default_root_dir,
         tensorboard_dirs=folders(_TENSORBOARD_LOGGERS),
         broadcast=trainer.strategy.broadcast,
+        trains=stage == "fit",
     )

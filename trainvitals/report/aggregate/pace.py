@@ -6,7 +6,7 @@ from functools import cached_property
 from trainvitals.report.aggregate.history import History, world_size
 from trainvitals.report.aggregate.lockstep import Lockstep, lockstep
 from trainvitals.report.aggregate.readings import summed
-from trainvitals.report.aggregate.step_ledger import Block, percentile, pooled
+from trainvitals.report.aggregate.step_ledger import Block, percentile, pooled, seconds_at
 from trainvitals.report.results import StepTime
 
 FEWEST_BATCHES = 10
@@ -55,6 +55,12 @@ class Pace:
         if not self.enough or self.all.data_wait_frac is None or self.all.untimed_device:
             return None
         return 1 / (1 - self.starved_frac) if self.starved_frac < 1 else None
+
+    def longer_than(self, seconds: float) -> tuple[int, float]:
+        """How many batches took longer, over all ranks, and their time in all."""
+        bins = ((seconds_at(step_bin), count) for step_bin, count in self._step_times.items())
+        long = [(each_s, count) for each_s, count in bins if each_s > seconds]
+        return sum(count for _, count in long), sum(each_s * count for each_s, count in long)
 
     def step_time(self) -> StepTime | None:
         if not self._step_times:

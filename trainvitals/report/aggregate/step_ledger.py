@@ -349,4 +349,9 @@ def percentile(step_times: Counter[int], fraction: float) -> float:
         remaining -= step_times[step_bin]
         if remaining <= 0:
             break
+    return seconds_at(step_bin)
+
+
+def seconds_at(step_bin: int) -> float:
+    """The middle of one of the histogram's bins."""
     return math.exp((step_bin + 0.5) / _BINS_PER_E_FOLD)

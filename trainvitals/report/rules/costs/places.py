@@ -42,7 +42,7 @@ def line_shares(totals: Sequence[CostEvent]) -> dict[Where, float]:
     return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 
-def slowest_line(totals: Sequence[CostEvent]) -> Where | None:
+def slowest_line(totals: Sequence[CostEvent], fewest: int = FEWEST_SAMPLES) -> Where | None:
     """The slowest line of the slowest function, unless the time is spread or seldom seen."""
     whole_s, functions = seconds_of(totals), by_function(totals)
     if not functions or seconds_of(functions[0]) < _FUNCTION_FRAC * whole_s:
@@ -51,7 +51,7 @@ def slowest_line(totals: Sequence[CostEvent]) -> Where | None:
     samples: Counter[Where | None] = Counter()
     for total in functions[0]:
         samples[where_of(total)] += total.samples or 0
-    sure = samples[line] >= FEWEST_SAMPLES and line_shares(totals)[line] >= _LINE_FRAC
+    sure = samples[line] >= fewest and line_shares(totals)[line] >= _LINE_FRAC
     return line if sure else None
 
 

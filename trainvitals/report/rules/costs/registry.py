@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
+from trainvitals.report.aggregate.pace import SHORTEST_S
 from trainvitals.report.aggregate.time_table import time_spent
 from trainvitals.report.results import Cost, Where
 from trainvitals.report.rules.costs.window import seconds_after_warm_up
@@ -65,6 +66,8 @@ def all_costs(run: RunSummary) -> list[Cost]:
     Start-up is a share of the whole run, and every other cost of the time after it. A short trial
     therefore gives the same shares as the long run that it stands for.
     """
+    if not run.history.main:
+        return []
     claims: list[Saving] = []
     costs = []
     unclaimed_s = steady_s = seconds_after_warm_up(run)
@@ -75,7 +78,7 @@ def all_costs(run: RunSummary) -> list[Cost]:
             else:
                 seconds, whole_s = min(saving.seconds, unclaimed_s), steady_s
                 unclaimed_s -= max(seconds, 0.0)
-            if seconds <= 0 or whole_s <= 0:
+            if seconds <= 0 or whole_s < SHORTEST_S:
                 continue
             claims.append(saving._replace(cause=cause, seconds=seconds))
             if (frac := min(seconds / whole_s, _LARGEST_FRAC)) >= _SMALLEST_FRAC:

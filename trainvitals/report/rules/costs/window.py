@@ -3,6 +3,7 @@
 from collections import defaultdict
 from itertools import takewhile
 
+from trainvitals.pipeline.events import CostEvent
 from trainvitals.report.aggregate.history import ProcessAttempt
 from trainvitals.report.aggregate.step_ledger import Block, pooled
 from trainvitals.report.rules.summary import RunSummary
@@ -24,8 +25,24 @@ def ranks_of(run: RunSummary) -> list[list[ProcessAttempt]]:
     return [by_rank[rank] for rank in sorted(by_rank)]
 
 
-def evaluation_of(processes: list[ProcessAttempt]) -> Block:
-    return pooled(block for process in processes for block in process.costs.evaluation.values())
+def evaluation_of(processes: list[ProcessAttempt], stage: str | None = None) -> Block:
+    """One rank's batches outside training: all of them, or one stage's."""
+    stages = (item for process in processes for item in process.costs.evaluation.items())
+    return pooled(block for own, block in stages if stage in (own, None))
+
+
+def totals_of(run: RunSummary, cause: str, *, sampled: bool | None = None) -> list[CostEvent]:
+    """A cause's totals on the rank that has most of it, since the others wait for that one."""
+    by_rank = [
+        [
+            total
+            for process in rank
+            for total in process.costs.totals(cause)
+            if sampled in (None, total.samples is not None)
+        ]
+        for rank in ranks_of(run)
+    ]
+    return max(by_rank, key=lambda totals: sum(total.seconds for total in totals), default=[])
 
 
 def seconds_after_warm_up(run: RunSummary) -> float:

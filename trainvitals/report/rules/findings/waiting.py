@@ -1,6 +1,7 @@
 """Findings about what training waits for: its loader, or one of its ranks."""
 
 from trainvitals.pipeline.events import Scalar
+from trainvitals.report.aggregate.hardware import Node
 from trainvitals.report.aggregate.history import ProcessAttempt
 from trainvitals.report.aggregate.step_ledger import Block
 from trainvitals.report.rules.loader_advice import LoaderAdvice, advise, advise_on_stalls
@@ -48,8 +49,11 @@ def _stall_in_turns(run: RunSummary) -> bool:
 def loader_advice(run: RunSummary, process: ProcessAttempt, block: Block) -> LoaderAdvice:
     if _stall_in_turns(run) and block.epoch_wait_s <= block.wait_s / 2:
         return advise_on_stalls(process.loader)
-    nodes = (node for node in run.hardware.polled_nodes if node.host == process.host)
-    return advise(block, process.loader, next(nodes, None))
+    return advise(block, process.loader, node_of(run, process))
+
+
+def node_of(run: RunSummary, process: ProcessAttempt) -> Node | None:
+    return next((node for node in run.hardware.polled_nodes if node.host == process.host), None)
 
 
 @finding("Starved of data")

@@ -1,0 +1,130 @@
+"""`python -m benchmarks.diagnosis [tuning|held_out|healthy|mixed] [CASE ...]`
+
+A share's and a speed-up's truth is the same job with the cause removed, run before and after it.
+"""
+
+import importlib
+import itertools
+import os
+import pickle
+import sys
+import traceback
+from statistics import fmean
+
+import torch
+import torch._dynamo  # the optimizers import it, and each forked job would do so again
+
+import trainvitals
+from benchmarks.diagnosis import mixed_loader
+from benchmarks.diagnosis.job import MODELS, Case, train
+from benchmarks.measuring import judge, quiet_scratch
+
+SHARES = (0.15, 0.3, 0.55)
+STEP_S = 0.02  # roughly; it only sets the size of what is planted
+
+
+def forked(function, *arguments):
+    """Each job starts from the same process, and leaves nothing behind in it."""
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.write(writer, pickle.dumps(function(*arguments)))
+        except BaseException:
+            traceback.print_exc()
+        os._exit(0)
+    os.close(writer)
+    os.waitpid(pid, 0)
+    with open(reader, "rb") as answer:
+        return pickle.load(answer)
+
+
+def report_of(folder):
+    costs = trainvitals.load(f"{folder}/run").report["costs"]
+    return [cost for cost in costs if cost["cause"] != "startup"]
+
+
+def measure(kind, extra_s, model, framework, read=report_of, seconds=None):
+    with quiet_scratch() as folder:
+        os.chdir(folder)
+        case = kind(extra_s)
+        case.seconds = seconds or case.seconds
+        return train(case, model, framework, folder), read(folder)
+
+
+def planted(cases):
+    tallies = {name: [] for name in ("cause", "function", "share", "speed-up")}
+    models = itertools.cycle(MODELS)
+    for kind in cases:
+        for framework in kind.frameworks:
+            model = next(models)
+            fixed = [forked(measure, kind, 0, model, framework, bool, 1.0)[0]]
+            for share in SHARES:
+                extra_s = STEP_S * share / (1 - share)
+                step_s, costs = forked(measure, kind, extra_s, model, framework)
+                fixed.append(forked(measure, kind, 0, model, framework, bool, 1.0)[0])
+                line = score(kind, step_s / fmean(fixed[-2:]), costs, tallies)
+                print(f"  {kind.__name__:25}{framework:10}{model.__name__:12}{line}", flush=True)
+    for name, claim, target in (
+        ("cause", "the right cause first", 0.95),
+        ("function", "the right function", 0.9),
+        ("share", "the share within 5 points", 1),
+        ("speed-up", "the speed-up within 10 %", 1),
+    ):
+        right, runs = sum(tallies[name]), len(tallies[name])
+        judge(f"{claim} in {right} of {runs} runs; target {target:.0%}", right >= target * runs)
+
+
+def score(kind, speedup, costs, tallies):
+    nothing = {"cause": None, "frac": 0.0, "speedup_if_fixed": 1.0, "where": None}
+    first = costs[0] if costs else nothing
+    found = next((cost for cost in costs if cost["cause"] == kind.cause), nothing)
+    function = (found["where"] or {}).get("function")
+    checks = {
+        "cause": first["cause"] == kind.cause,
+        "share": abs(found["frac"] - (1 - 1 / speedup)) <= 0.05,
+        "speed-up": abs(found["speedup_if_fixed"] / speedup - 1) <= 0.1,
+    }
+    if kind.function:
+        checks["function"] = function == kind.function
+    for name, right in checks.items():
+        tallies[name].append(right)
+    wrong = ", ".join(name for name, right in checks.items() if not right)
+    return (
+        f"true {1 - 1 / speedup:4.0%}, said {found['frac']:4.0%} {first['cause']} {function or ''}"
+        f"{f'  WRONG: {wrong}' if wrong else ''}"
+    )
+
+
+def healthy():
+    largest = []
+    jobs = itertools.cycle(itertools.product(MODELS, ("plain", "lightning")))
+    for model, framework in itertools.islice(jobs, 20):
+        _, costs = forked(measure, Case, 0, model, framework)
+        largest.append(max(((cost["frac"], cost["cause"]) for cost in costs), default=(0, "none")))
+    frac, cause = max(largest)
+    judge(f"the largest cost in 20 healthy runs is {cause}, {frac:.1%}; target 5%", frac <= 0.05)
+
+
+def mixed():
+    errors = []
+    for framework in ("plain", "lightning"):
+        job = mixed_loader.MixedLoader, 0, MODELS[0], framework, mixed_loader.shares
+        for name, (true, found) in forked(measure, *job)[1].items():
+            print(f"  {framework:10}{name:10} true {true:4.0%}, sampled {found:4.0%}")
+            errors.append(abs(found - true))
+    judge(f"each line's share within {100 * max(errors):.1f} points; target 10", max(errors) <= 0.1)
+
+
+def main(part=None, *names):
+    torch.set_num_threads(1)
+    for each in [part] if part else ["healthy", "mixed", "tuning", "held_out"]:
+        print(f"Diagnosis: {each}", flush=True)
+        if each in ("healthy", "mixed"):
+            {"healthy": healthy, "mixed": mixed}[each]()
+        else:
+            cases = importlib.import_module(f"benchmarks.diagnosis.{each}_cases").CASES
+            planted([kind for kind in cases if kind.__name__ in names or not names])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

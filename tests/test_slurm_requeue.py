@@ -1,0 +1,9 @@
+"""The short form of `benchmarks.slurm_requeue`."""
+
+from tests.slurm_jobs import warn_lightning
+
+
+def test_a_lightning_job_that_is_sent_usr1_checkpoints_once_and_requeues_once(slurm):
+    job, counts = warn_lightning(slurm, "job", nodes=1, resume=False)
+    slurm.command("scancel", job)
+    assert counts == {"handled": 1, "checkpoints": 1, "requeues": 1}
