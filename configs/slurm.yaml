@@ -11,6 +11,6 @@ sources:
   stacks:
   watchdog:
 sinks:
-  jsonl:
+  jsonl: {compress: true}
   csv: {inputs: [gpu, host, metrics]}
   tensorboard: {inputs: [gpu, host, metrics, finding]}

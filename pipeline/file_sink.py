@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trainvitals.pipeline.plugins import Run, Sink
-from trainvitals.pipeline.rundir.layout import rank_folder
+from trainvitals.pipeline.rundir.layout import PLAIN_FORMAT_VERSION, rank_folder
 from trainvitals.pipeline.rundir.open_folder import OpenFolder
 
 
@@ -11,6 +11,7 @@ class FileSink(Sink):
     """A sink that writes files. `dir` is inside the run directory unless it is absolute."""
 
     claimed: OpenFolder | None = None  # `run.dir`, as it was when the runtime claimed it
+    format_version = PLAIN_FORMAT_VERSION  # what a reader needs for this sink's files
 
     def __init__(self, dir: Path | None = None, all_ranks: bool = False) -> None:
         self._dir = Path(dir or ".")

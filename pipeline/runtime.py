@@ -19,6 +19,7 @@ from trainvitals.pipeline.plugins import Probe, Progress, Run
 from trainvitals.pipeline.rundir.claim import ClaimedFolder
 from trainvitals.pipeline.rundir.heartbeat import Heartbeat
 from trainvitals.pipeline.rundir.launch import Launch
+from trainvitals.pipeline.rundir.layout import PLAIN_FORMAT_VERSION
 from trainvitals.pipeline.rundir.redaction import mask_command, mask_text
 from trainvitals.pipeline.workers.sink_worker import SinkWorker
 from trainvitals.pipeline.workers.source_worker import SourceWorker
@@ -112,7 +113,12 @@ class Runtime:
             self._heartbeat.start()
             if command is not None:
                 masked = mask_command(command, self.config.substituted)
-                self._heartbeat.record_start(self._launch, masked)
+                needed = [
+                    w.sink.format_version for w in sink_workers if isinstance(w.sink, FileSink)
+                ]
+                self._heartbeat.record_start(
+                    self._launch, masked, max([PLAIN_FORMAT_VERSION, *needed])
+                )
             for worker in sink_workers:
                 worker.start()
             _wait_until(

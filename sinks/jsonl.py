@@ -10,9 +10,10 @@ from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.faults import say
 from trainvitals.pipeline.file_sink import FileSink
 from trainvitals.pipeline.plugins import Run
-from trainvitals.pipeline.rundir.layout import EVENTS_FILE
+from trainvitals.pipeline.rundir.layout import COMPRESSED_EVENTS_FILE, EVENTS_FILE, FORMAT_VERSION
 from trainvitals.pipeline.workers.sink_worker import note_lost
 from trainvitals.sinks.append_file import AppendFile
+from trainvitals.sinks.gzip_file import GzipFile
 
 _BLOCK = 1 << 16
 
@@ -20,12 +21,23 @@ _BLOCK = 1 << 16
 class JsonlSink(FileSink):
     """A sink that appends to `events.jsonl`, the record that `trainvitals report` reads."""
 
-    def __init__(self, dir: Path | None = None, all_ranks: bool = True) -> None:
+    def __init__(
+        self, dir: Path | None = None, all_ranks: bool = True, compress: bool = False
+    ) -> None:
+        """With `compress` it is `events.jsonl.gz`, unless there is a plain file to continue."""
         super().__init__(dir, all_ranks)
+        self._compress = compress
+        if compress:
+            self.format_version = FORMAT_VERSION
 
     async def open(self, run: Run) -> None:
-        self._file = AppendFile(self.open_folder(run), EVENTS_FILE)
-        _repair_last_line(self._file)
+        folder = self.open_folder(run)
+        self._file: AppendFile | GzipFile
+        if self._compress and folder.stat(EVENTS_FILE) is None:
+            self._file = GzipFile(AppendFile(folder, COMPRESSED_EVENTS_FILE))
+        else:
+            self._file = AppendFile(folder, EVENTS_FILE)
+            _repair_last_line(self._file)
 
     async def write(self, events: Sequence[Event]) -> None:
         self._file.renew_if_deleted()

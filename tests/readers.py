@@ -2,6 +2,7 @@
 
 import csv
 import json
+import zlib
 from pathlib import Path
 
 
@@ -9,9 +10,24 @@ def _refuse(constant):
     raise AssertionError(f"{constant} is not strict JSON")
 
 
+def _bytes(path):
+    return path.read_bytes() if path.exists() else b""
+
+
+def _inflated(path):
+    """As `zcat` reads it, whose last member is open while the run lasts."""
+    data, parts = _bytes(path), []
+    while data:
+        inflater = zlib.decompressobj(wbits=31)
+        parts.append(inflater.decompress(data))
+        data = inflater.unused_data
+    return b"".join(parts)
+
+
 def events(folder, kind=None, **wanted):
-    path = Path(folder) / "events.jsonl"
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    lines = (
+        _inflated(Path(folder, "events.jsonl.gz")) + _bytes(Path(folder, "events.jsonl"))
+    ).split(b"\n")[:-1]
     parsed = [json.loads(line, parse_constant=_refuse) for line in lines]
     wanted = wanted if kind is None else {"kind": kind, **wanted}
     return [e for e in parsed if all(e.get(key) == value for key, value in wanted.items())]

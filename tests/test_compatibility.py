@@ -1,6 +1,7 @@
 """The two promises: programs keep working, and run directories keep opening."""
 
 import argparse
+import gzip
 import inspect
 import json
 import re
@@ -135,6 +136,27 @@ def test_a_run_in_format_1_is_continued(old_run):
     assert filled("run/metrics.csv")[:-1] == rows
     assert scalars("run")["loss"] == [*points, (40, 0.5)]
     assert events("run", "metrics")[-1]["attempt"] == 2
+
+
+def test_a_run_in_format_1_is_continued_as_plain_text_by_a_sink_that_compresses(old_run):
+    with trainvitals.Agent("slurm", dir="run") as agent:
+        agent.log({"loss": 0.5}, step=40)
+    assert not Path("run/events.jsonl.gz").exists()
+    assert trainvitals.load("run").report["attempts"] == 3
+
+
+def test_a_run_in_format_2_is_reported_whole_and_continued():
+    shutil.copytree(HERE / "fixtures" / "format_2", "run")
+    report = trainvitals.load("run").report
+    wanted = {"status": "killed", "ranks": 2, "attempts": 2, "problems": []}
+    assert {key: report[key] for key in wanted} == wanted
+    assert report["verdict"] == "input_bound"
+    assert len(trainvitals.load("run").table("step")) == 2 * (40 + 30)
+    assert main(["report", "run", "--html", "run.html"]) == main(["top", "run", "--once"]) == 0
+    with trainvitals.Agent("slurm", dir="run") as agent:
+        agent.log({"loss": 0.5}, step=70)
+    lines = gzip.decompress(Path("run/events.jsonl.gz").read_bytes()).splitlines()
+    assert [json.loads(line)["kind"] for line in lines].count("step") == 70
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from trainvitals.pipeline.plugins import Progress
 from trainvitals.pipeline.rundir import record
 from trainvitals.pipeline.rundir.claim import ClaimedFolder
 from trainvitals.pipeline.rundir.launch import Launch
-from trainvitals.pipeline.rundir.layout import FORMAT_VERSION, RECORD_FILE, Attempt, RunRecord
+from trainvitals.pipeline.rundir.layout import RECORD_FILE, Attempt, RunRecord
 from trainvitals.pipeline.rundir.open_folder import FolderGone
 from trainvitals.pipeline.rundir.ownership import BEAT_S
 from trainvitals.pipeline.workers.worker import Worker
@@ -36,7 +36,7 @@ class Heartbeat(Worker):
         self._gpus: list[str] = []
         self._unwritten = False
 
-    def record_start(self, launch: Launch, command: list[str]) -> None:
+    def record_start(self, launch: Launch, command: list[str], format_version: int) -> None:
         folder = self._place.folder
         earlier = record.read_record(folder)
         if earlier is None and folder.stat(RECORD_FILE):
@@ -56,7 +56,7 @@ class Heartbeat(Worker):
             slurm=launch.slurm,
         )
         self._record = RunRecord(
-            format_version=FORMAT_VERSION,
+            format_version=max(format_version, earlier.format_version if earlier else 0),
             hardware=record.hardware(),
             software=record.software(),
             attempts=[*(earlier.attempts if earlier else ()), attempt],

@@ -4,10 +4,13 @@ from pathlib import Path
 
 import msgspec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest: its events may be compressed
+PLAIN_FORMAT_VERSION = 1  # which is still written where they are not
 RECORD_FILE = "run.json"
 EVENTS_FILE = "events.jsonl"
+COMPRESSED_EVENTS_FILE = "events.jsonl.gz"  # in a folder that has both, this one is the earlier
 OWNER_FILE = ".owner.json"
+REPORTED_FILES = (EVENTS_FILE, COMPRESSED_EVENTS_FILE, RECORD_FILE)
 RANK_PREFIX = "rank_"
 LAUNCHER_PREFIX = "launcher_"
 

@@ -13,7 +13,7 @@ from trainvitals.pipeline.encoding import json_text
 from trainvitals.pipeline.faults import ConfigError, describe
 from trainvitals.pipeline.plugins import Run
 from trainvitals.pipeline.rundir.job import job_label
-from trainvitals.pipeline.rundir.layout import EVENTS_FILE, RECORD_FILE
+from trainvitals.pipeline.rundir.layout import REPORTED_FILES
 from trainvitals.pipeline.rundir.ownership import is_live
 from trainvitals.report.aggregate.history import History
 from trainvitals.report.read.locate import recorded_attempts, writer_folders
@@ -152,7 +152,7 @@ def _identified(root: Path, run: ListedRun) -> ListedRun:
 def _fingerprint(root: Path, folders: list[Path]) -> _Fingerprint:
     files = []
     for folder in folders:
-        for name in (EVENTS_FILE, RECORD_FILE):
+        for name in REPORTED_FILES:
             with contextlib.suppress(OSError):
                 status = os.stat(f"{folder}/{name}")
                 part = "" if folder is root else folder.name

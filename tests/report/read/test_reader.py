@@ -101,8 +101,8 @@ def test_a_reading_that_is_not_finite_counts_as_not_measured(tmp_path):
 @pytest.mark.parametrize(
     ("record", "words"),
     [
-        ('{"format_version": 2}', "format version 2, newer"),
-        ('{"format_version": 2, "attempts": {}}', "format version 2, newer"),
+        ('{"format_version": 3}', "format version 3, newer"),
+        ('{"format_version": 3, "attempts": {}}', "format version 3, newer"),
         ('{"format_ver', "run.json cannot be read"),
         (None, "run.json is missing"),
     ],

@@ -1,4 +1,4 @@
-"""Reads an events.jsonl as it grows, and keeps what is readable of a damaged one."""
+"""Reads a folder's events as they grow, and keeps what is readable of a damaged file."""
 
 import codecs
 import contextlib
@@ -21,6 +21,8 @@ from trainvitals.pipeline.events import (
     is_plugin_kind,
     kind_of,
 )
+from trainvitals.pipeline.rundir.layout import COMPRESSED_EVENTS_FILE
+from trainvitals.report.read.compressed_lines import CompressedLines
 from trainvitals.report.units import one_line, plural
 
 _CHUNK_BYTES = 1 << 18  # its events stay in the CPU's cache
@@ -54,63 +56,85 @@ _ANY_EVENT: Any = reduce(or_, map(_checked, BUILT_IN_EVENTS))
 _decoder = msgspec.json.Decoder(_ANY_EVENT)
 
 
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
 class EventFile:
-    """One events.jsonl, and how far it has been read."""
+    """One folder's events, compressed or plain or both, and how far they have been read."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.offset = 0
+        """`path` is that of the plain file, which need not exist."""
+        self._plain = path
+        self._compressed = CompressedLines(path.with_name(COMPRESSED_EVENTS_FILE))
+        self.path = path  # the one that was read last
         self.skipped = 0
+        self._plain_offset = 0
         self._corrupt = 0
         self._first_corrupt = ""
         self._unknown: Counter[str] = Counter()
         self._torn = False
         self._failure: str | None = None
 
+    @property
+    def offset(self) -> int:
+        return self._compressed.members.offset + self._plain_offset
+
     def size(self) -> int:
-        try:
-            return self.path.stat().st_size
-        except OSError:
-            return 0
+        return _size(self._compressed.path) + _size(self._plain)
 
     def skip_to_last(self, count: int) -> None:
-        """Moves on to the first line that starts within the last `count` bytes."""
-        with contextlib.suppress(OSError), self.path.open("rb") as file:
-            start = os.fstat(file.fileno()).st_size - count
-            if start > 0:
+        """Moves on to a line that leaves about the last `count` bytes of them."""
+        start = _size(self._plain) - count
+        with contextlib.suppress(OSError):
+            self._compressed.skip_to_last(max(-start, 0))
+        if start > 0:
+            with contextlib.suppress(OSError), self._plain.open("rb") as file:
                 file.seek(start - 1)
                 file.readline(count + 1)
-                self.offset = self.skipped = file.tell()
+                self._plain_offset = file.tell()
+        self.skipped = self.offset
 
     def read(self, *, finished: bool) -> Iterator[list[Event]]:
         """New events, a chunk at a time. A last line without its end waits, unless `finished`."""
         self._failure, self._torn = None, False
         try:
-            if not self.path.is_file():
+            if has_compressed := self._compressed.path.is_file():
+                self.path = self._compressed.path
+                yield from (self._decode(memoryview(lines)) for lines in self._compressed.read())
+                self._torn = finished and bool(self._compressed.unfinished)
+            if self._plain.is_file():
+                self.path = self._plain
+                yield from self._read_plain(finished)
+            elif not has_compressed:
                 self._failure = "is missing; the report needs the jsonl sink"
-                return
-            with self.path.open("rb") as file:
-                head = file.read(len(codecs.BOM_UTF8))
-                if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                    self._failure = "was saved as UTF-16; convert it to UTF-8"
-                    return
-                if head == codecs.BOM_UTF8:
-                    self.offset = self.offset or len(head)
-                end = os.fstat(file.fileno()).st_size  # a fast writer must not keep us here
-                while self.offset < end:
-                    file.seek(self.offset)
-                    data = file.read(_CHUNK_BYTES)
-                    if b"\n" not in data:
-                        data += file.readline(LONGEST_LINE_BYTES)
-                    whole = data.rfind(b"\n") + 1
-                    if not whole and len(data) < LONGEST_LINE_BYTES:
-                        yield self._last_line(data) if finished else []
-                        return
-                    events = self._decode(memoryview(data)[: whole or None])
-                    self.offset += whole or len(data)
-                    yield events
         except OSError as error:
             self._failure = f"cannot be read: {error.strerror}"
+
+    def _read_plain(self, finished: bool) -> Iterator[list[Event]]:
+        with self._plain.open("rb") as file:
+            head = file.read(len(codecs.BOM_UTF8))
+            if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                self._failure = "was saved as UTF-16; convert it to UTF-8"
+                return
+            if head == codecs.BOM_UTF8:
+                self._plain_offset = self._plain_offset or len(head)
+            end = os.fstat(file.fileno()).st_size  # a fast writer must not keep us here
+            while self._plain_offset < end:
+                file.seek(self._plain_offset)
+                data = file.read(_CHUNK_BYTES)
+                if b"\n" not in data:
+                    data += file.readline(LONGEST_LINE_BYTES)
+                whole = data.rfind(b"\n") + 1
+                if not whole and len(data) < LONGEST_LINE_BYTES:
+                    yield self._last_line(data) if finished else []
+                    return
+                events = self._decode(memoryview(data)[: whole or None])
+                self._plain_offset += whole or len(data)
+                yield events
 
     def _last_line(self, line: bytes) -> list[Event]:
         try:
@@ -118,7 +142,7 @@ class EventFile:
         except _BAD_JSON:
             self._torn = bool(line.strip())
             return []
-        self.offset += len(line)
+        self._plain_offset += len(line)
         return events
 
     def _decode(self, data: memoryview) -> list[Event]:
@@ -137,8 +161,8 @@ class EventFile:
         """Counted only when one is corrupt, since counting costs a fifth as much as decoding."""
         with self.path.open("rb") as file:
             return sum(
-                file.read(min(_CHUNK_BYTES, self.offset - start)).count(b"\n")
-                for start in range(0, self.offset, _CHUNK_BYTES)
+                file.read(min(_CHUNK_BYTES, self._plain_offset - start)).count(b"\n")
+                for start in range(0, self._plain_offset, _CHUNK_BYTES)
             )
 
     def _salvage(self, line: bytes, index: int) -> list[Event]:
@@ -164,7 +188,8 @@ class EventFile:
         except _BAD_JSON as error:
             self._corrupt += 1
             if not self._first_corrupt:
-                line_number = "?" if self.skipped else self._lines_before_chunk() + index + 1
+                counted = self.path == self._plain and not self.skipped
+                line_number = self._lines_before_chunk() + index + 1 if counted else "?"
                 self._first_corrupt = f"line {line_number}: {error}"
             return []
 
@@ -175,6 +200,8 @@ class EventFile:
                 f"has {plural(self._corrupt, 'corrupt line')}, skipped "
                 f"({'the first is ' * (self._corrupt > 1)}{one_line(self._first_corrupt, 200)})"
             )
+        if damaged := self._compressed.members.damaged:
+            found.append(f"is damaged in {plural(damaged, 'place')}, so some events were skipped")
         if self._torn:
             found.append("ends in a line that was cut short, skipped")
         if self._unknown:

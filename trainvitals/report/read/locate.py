@@ -14,7 +14,7 @@ from trainvitals.pipeline.rundir.layout import (
     EVENTS_FILE,
     LAUNCHER_PREFIX,
     RANK_PREFIX,
-    RECORD_FILE,
+    REPORTED_FILES,
     Attempt,
 )
 from trainvitals.pipeline.rundir.record import read_record
@@ -39,7 +39,7 @@ def _is_part(name: str) -> bool:
 
 
 def _written(folder: str | Path) -> bool:
-    return os.path.isfile(f"{folder}/{EVENTS_FILE}") or os.path.isfile(f"{folder}/{RECORD_FILE}")
+    return any(os.path.isfile(f"{folder}/{name}") for name in REPORTED_FILES)
 
 
 def _subfolders(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -151,9 +151,7 @@ def _choose(runs: Sequence[Path]) -> Path:
 
 
 def _last_written(root: Path) -> float:
-    files = [
-        folder / name for folder in writer_folders(root) for name in (EVENTS_FILE, RECORD_FILE)
-    ]
+    files = [folder / name for folder in writer_folders(root) for name in REPORTED_FILES]
     return max((file.stat().st_mtime for file in files if file.is_file()), default=0.0)
 
 

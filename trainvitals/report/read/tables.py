@@ -9,7 +9,8 @@ import msgspec
 from trainvitals.pipeline.encoding import NON_FINITE
 from trainvitals.pipeline.events import BUILT_IN_EVENTS, Event, is_plugin_kind, kind_of
 from trainvitals.pipeline.faults import ConfigError, say
-from trainvitals.pipeline.rundir.layout import EVENTS_FILE
+from trainvitals.pipeline.rundir.layout import COMPRESSED_EVENTS_FILE, EVENTS_FILE
+from trainvitals.report.read.compressed_lines import CompressedLines
 from trainvitals.report.read.locate import rank_of, writer_folders
 
 if TYPE_CHECKING:
@@ -47,31 +48,39 @@ def _rows(
     folder: Path, kind: str, fields: list[str], *, launcher: bool
 ) -> Iterator[list[dict[str, Any]]]:
     """Read as plain JSON, so that a plugin's events and a newer version's fields are kept."""
-    path = folder / EVENTS_FILE
-    if not path.is_file():
-        return
     wanted = msgspec.json.encode(kind)
     rows: list[dict[str, Any]] = []
     corrupt = 0
-    with path.open("rb") as file:
-        for line in file:
-            if wanted not in line:
-                continue
-            try:
-                text = line.strip(b"\0").decode("utf-8-sig")
-                row = msgspec.json.decode(text, type=dict[str, Any])
-            except (msgspec.MsgspecError, ValueError, RecursionError):
-                corrupt += line.endswith(b"\n")  # else it is still being written
-                continue
-            if row.pop("kind", None) == kind:
-                rows.append(_flat(row, fields) | ({"launcher": True} if launcher else {}))
-            if len(rows) == _ROWS_AT_ONCE:
-                yield rows
-                rows = []
+    for line in _lines(folder):
+        if wanted not in line:
+            continue
+        try:
+            text = line.strip(b"\0").decode("utf-8-sig")
+            row = msgspec.json.decode(text, type=dict[str, Any])
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            corrupt += line.endswith(b"\n")  # else it is still being written
+            continue
+        if row.pop("kind", None) == kind:
+            rows.append(_flat(row, fields) | ({"launcher": True} if launcher else {}))
+        if len(rows) == _ROWS_AT_ONCE:
+            yield rows
+            rows = []
     if rows:
         yield rows
     if corrupt:
-        say(f"{path}: skipped corrupt lines ({corrupt})")
+        say(f"{folder}: skipped corrupt lines ({corrupt})")
+
+
+def _lines(folder: Path) -> Iterator[bytes]:
+    compressed = CompressedLines(folder / COMPRESSED_EVENTS_FILE)
+    if compressed.path.is_file():
+        for lines in compressed.read():
+            yield from lines.splitlines(keepends=True)
+        if compressed.members.damaged:
+            say(f"{compressed.path} is damaged, so some events were skipped")
+    if (folder / EVENTS_FILE).is_file():
+        with (folder / EVENTS_FILE).open("rb") as file:
+            yield from file
 
 
 def _flat(row: dict[str, Any], fields: list[str]) -> dict[str, Any]:
