@@ -7,7 +7,7 @@ import itertools
 import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from trainvitals.pipeline.events import Scalar
 from trainvitals.pipeline.rundir.redaction import MASK, mask_command, mask_text
@@ -36,7 +36,7 @@ def flat_settings(settings: Any) -> dict[str, Scalar]:
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
-        return cast("Mapping[Any, Any]", value)
+        return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":

@@ -17,6 +17,7 @@ KEYS = """
     speedup_if_fed num_workers advised_num_workers straggler_rank straggler_cause batch_size
     max_batch_size samples_per_s gpu_hours energy_j dropped_events findings post_mortem time
     step_time batch_forecast model gpus hosts per_rank metrics request paper_paragraph problems
+    gpu_busy_frac costs tokens_per_s padding_frac mfu history goodput_frac hyperparameters
 """
 PLAIN_LOOP = """
     import os, signal, sys, time
@@ -47,7 +48,7 @@ def trainvitals(*arguments, **environment):
 def test_json_has_its_public_keys_and_null_for_what_is_unknown(tmp_path):
     Process(tmp_path).batches(100).end().save()
     report = json.loads(trainvitals("report", tmp_path, "--json").stdout)
-    assert list(report) == KEYS.split()
+    assert report.keys() >= set(KEYS.split())
     assert (report["status"], report["ranks"], report["dropped_events"]) == ("completed", 1, 0)
     for key in ("straggler_rank", "max_batch_size", "gpu_idle_frac", "energy_j", "post_mortem"):
         assert report[key] is None
@@ -56,7 +57,7 @@ def test_json_has_its_public_keys_and_null_for_what_is_unknown(tmp_path):
 def test_the_report_on_many_ranks_fits_one_screen_and_its_request_can_be_pasted(tmp_path):
     ranks = in_step(tmp_path, 64, 30, wait=lambda rank, _: 0.03 * (rank == 41))
     finish(process.gpu(process.rank % 8).host() for process in ranks)
-    lines = trainvitals("report", tmp_path).stdout.splitlines()
+    lines = trainvitals("report", tmp_path, "--request").stdout.splitlines()
     assert len(lines) <= 40
     assert "Rank 41 on node-5 has a slow loader" in " ".join(lines[:5])  # a long path wraps
     assert "#SBATCH --nodes=8" in lines

@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         print_report(report, terminal.console(), request=args.request)
     if args.html:
-        write_page(args.html, report, history)
+        with terminal.progress() as progress:
+            write_page(args.html, report, history, progress)
         say(f"wrote {args.html}")
     return 0
 
@@ -45,7 +46,7 @@ def _history(args: argparse.Namespace) -> History:
     if args.html:
         check_destination(args.html)
     with terminal.progress() as progress:
-        history = read_history(root, progress, chart_metrics=args.html is not None)
+        history = read_history(root, progress)
     if args.attempt is not None:
         history = History(root, history.folders, history.problems, args.attempt)
     return history

@@ -181,7 +181,7 @@ def test_memory_does_not_grow_with_the_events(tmp_path):
     for steps in (5_000, 30_000):
         with_loss(Process(tmp_path / str(steps)).batches(steps).gpu().host()).end().save()
         tracemalloc.start()
-        read_history(tmp_path / str(steps), chart_metrics=True)
+        read_history(tmp_path / str(steps))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] * 1.3
@@ -207,7 +207,7 @@ def test_any_value_in_any_field_still_gives_every_view(seed):
             row[name] = value
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-        history = read_history(root, chart_metrics=True)
+        history = read_history(root)
         report = analyse(history)
         console = Console(markup=False)
         with console.capture() as shown:

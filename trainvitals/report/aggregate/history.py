@@ -53,7 +53,7 @@ class ProcessAttempt:
             lambda: AllocatorReadings(folder.resolution)
         )
         self.host_readings = HostReadings(folder.resolution)
-        self.metrics = MetricReadings(folder.resolution if folder.chart_metrics else None)
+        self.metrics = MetricReadings()
         self.costs = CostLedger()
         self.forecaster = BatchForecaster()
         self.loader: LoaderEvent | None = None
@@ -194,7 +194,6 @@ class Folder:
     rank: int = 0
     launcher: bool = False
     resolution: int = 64
-    chart_metrics: bool = False
     live: bool = False
     path: Path | None = None
     record: RunRecord | None = None

@@ -1,16 +1,13 @@
 """One process's logged values, added up."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainvitals.pipeline.encoding import NON_FINITE, spell
 from trainvitals.pipeline.events import MetricsEvent, Scalar
-from trainvitals.report.aggregate.series import Series
 
 _MOST_METRICS = 200
-_LARGEST_METRIC = 1e290  # so that sums stay finite
 
 
 @dataclass
@@ -24,16 +21,13 @@ class Lapse:
 
 
 class MetricReadings:
-    """The last value of the first names seen and, given a resolution, their history by step."""
+    """The last value of the first names seen, and when any was not finite."""
 
-    def __init__(self, resolution: int | None) -> None:
+    def __init__(self) -> None:
         self.last: dict[str, Scalar] = {}
-        self.series: dict[str, Series] = {}
         self.last_step: int | None = None
         self.non_finite: dict[str, Lapse] = {}
         self._lapsed = False
-        self._resolution = resolution
-        self._rows = 0
 
     def extend(self, rows: Sequence[MetricsEvent]) -> None:
         for row in rows:
@@ -48,8 +42,6 @@ class MetricReadings:
             self.last = dict(list(self.last.items())[:_MOST_METRICS])
         if rows[-1].step is not None:
             self.last_step = rows[-1].step
-        if self._resolution is not None:
-            self._chart(rows, self._resolution)
 
     def _note_lapses(self, row: MetricsEvent) -> None:
         for name, value in row.values.items():
@@ -66,19 +58,3 @@ class MetricReadings:
                 placeholder = spelled != "NaN" and name not in self.last and "best" in name.lower()
                 self.non_finite[name] = Lapse(row.step, str(spelled), placeholder=placeholder)
         self._lapsed = any(lapse.lasts for lapse in self.non_finite.values())
-
-    def _chart(self, rows: Sequence[MetricsEvent], resolution: int) -> None:
-        steps: defaultdict[str, list[float]] = defaultdict(list)
-        values: defaultdict[str, list[float]] = defaultdict(list)
-        for ordinal, row in enumerate(rows, self._rows):
-            for name, value in row.values.items():
-                if (
-                    name in self.last
-                    and not isinstance(value, str)
-                    and abs(value) < _LARGEST_METRIC
-                ):
-                    steps[name].append(ordinal if row.step is None else row.step)
-                    values[name].append(value)
-        self._rows += len(rows)
-        for name in steps:
-            self.series.setdefault(name, Series(resolution)).extend(steps[name], values[name])

@@ -2,11 +2,12 @@
 
 import codecs
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
+from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.rundir.layout import (
     EVENTS_FILE,
@@ -39,10 +40,9 @@ class RunReader:
     With `recent`, it starts near the end of each file of a large run, and is then `partial`.
     """
 
-    def __init__(self, root: Path, *, chart_metrics: bool = False, recent: bool = False) -> None:
+    def __init__(self, root: Path, *, recent: bool = False) -> None:
         self.root = root
         self._recent = recent
-        self._chart_metrics = chart_metrics
         self._open: dict[Path, tuple[EventFile, Folder]] = {}
 
     @property
@@ -86,7 +86,6 @@ class RunReader:
             launcher=rank is None,
             path=path,
             resolution=min(max(_BUCKETS // processes, _COARSEST), _FINEST),
-            chart_metrics=self._chart_metrics and rank == 0,
         )
 
     def _told(self, problems: dict[str, list[Path]]) -> list[str]:
@@ -126,7 +125,19 @@ def require_events(history: History) -> History:
     return history
 
 
-def read_history(
-    root: Path, progress: OnProgress | None = None, *, chart_metrics: bool = False
-) -> History:
-    return require_events(RunReader(root, chart_metrics=chart_metrics).read(progress))
+def read_history(root: Path, progress: OnProgress | None = None) -> History:
+    return require_events(RunReader(root).read(progress))
+
+
+def read_again(
+    folders: Sequence[Folder], progress: OnProgress | None = None
+) -> Iterator[tuple[Folder, list[Event]]]:
+    """The events of folders that have been read, a chunk at a time, for a second pass."""
+    files = [(folder, EventFile(folder.path / EVENTS_FILE)) for folder in folders if folder.path]
+    done, total = 0, sum(file.size() for _, file in files)
+    for folder, file in files:
+        for events in file.read(finished=not folder.live):
+            yield folder, events
+            if progress:
+                progress(min(done + file.offset, total), total)
+        done += file.offset

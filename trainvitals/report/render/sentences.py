@@ -12,6 +12,7 @@ from trainvitals.report.results import (
     BatchForecast,
     Cost,
     Finding,
+    Goodput,
     MemoryTrend,
     ModelSize,
     PostMortem,
@@ -97,23 +98,36 @@ def cost_line(cost: Cost) -> str:
     )
 
 
+def costs_note(report: Report) -> str:
+    """Says why the shares of the costs can add up to more than the whole."""
+    causes = {cost.cause for cost in report.costs}
+    if "startup" not in causes or len(causes) == 1:
+        return ""
+    return "Start-up is a share of the whole run, and every other cost of the time after it."
+
+
 def time_note(report: Report) -> str:
-    """Says why the table of time and the verdict give different shares for the data wait."""
+    """Says why the table of time gives another share for the data wait than the lines above it."""
     time, steady = report.time, report.data_wait_frac
     if steady is None or time.data_wait_s is None or time.wall_s <= 0:
         return ""
-    if abs(steady - time.data_wait_s / time.wall_s) < 0.015:
+    quoted = [steady, *(cost.frac for cost in report.costs if cost.cause == "loader")]
+    quoted += [1 - 1 / report.speedup_if_fed] if report.speedup_if_fed else []
+    if set(map(percent, quoted)) == {percent(time.data_wait_s / time.wall_s)}:
         return ""
-    if report.gpu_idle_frac is not None:
-        return (
-            f"On the GPU's clock. The host waits for data in {percent(steady)} of steady training, "
-            "which costs nothing while work is queued."
-        )
-    whole = "all attempts" if report.attempts > 1 else "the whole run"
+    basis = f"Shares of {'all attempts' if report.attempts > 1 else 'the whole run'}"
+    basis += ", averaged over ranks" * ((report.ranks or 1) > 1)
+    if report.gpu_idle_frac is None:
+        return f"{basis}. Of steady training alone, data wait is {percent(steady)}."
     return (
-        f"Shares of {whole}, start-up included. Of steady training alone, "
-        f"data wait is {percent(steady)}."
+        f"{basis}, by the GPU's clock. In steady training the host waits for data "
+        f"{percent(steady)} of the time, which costs nothing while the GPU has work."
     )
+
+
+def tells_of_attempts(report: Report) -> bool:
+    """One attempt outside a scheduler says nothing that the heading does not."""
+    return len(report.history) > 1 or any(attempt.job_id for attempt in report.history)
 
 
 ATTEMPT_HEADINGS = ("attempt", "job", "hosts", "steps", "time", "ending")
@@ -124,20 +138,33 @@ def attempt_cells(attempt: AttemptSummary) -> list[str]:
     if len(attempt.hosts) > 1:
         hosts += f" +{len(attempt.hosts) - 1}"
     first, last = attempt.first_step, attempt.last_step
+    telling = attempt.cause not in (None, "unknown", "signal", "time_limit")
+    ending = attempt.ending + f" ({attempt.cause})" * telling
     return [
         str(attempt.attempt),
         one_line(attempt.job_id or ABSENT, 20),
         hosts,
         ABSENT if first is None or last is None else f"{first} to {last}",
         duration(attempt.seconds),
-        attempt.ending.replace("_", " "),
+        ending.replace("_", " "),
     ]
 
 
 def goodput_line(report: Report) -> str:
     if report.goodput_frac is None:
         return ""
-    return f"Goodput {percent(report.goodput_frac)}: the time spent on steps that were kept."
+    line = f"Goodput: {percent(report.goodput_frac)} of the time went to steps that were kept"
+    spent = report.goodput
+    if spent is None or spent.allocated_s <= 0:
+        return f"{line}."
+    rest = [
+        f"{percent(share)} to {figure.label}"
+        for name, figure in figures_of(Goodput).items()
+        if figure.adds == "part"
+        and name != "kept_s"
+        and (share := (getattr(spent, name) or 0.0) / spent.allocated_s) >= 0.005
+    ]
+    return ", ".join([line, *rest]) + "."
 
 
 def setting_text(value: Scalar, longest: int = 40) -> str:

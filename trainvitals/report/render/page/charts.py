@@ -1,239 +1,278 @@
-"""A run's history as a few hundred points a chart, with every spike kept."""
+"""Turns a run's timeline into charts and marks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
 
-import msgspec
+from trainvitals.pipeline.events import StepEvent
+from trainvitals.pipeline.figures import Figure
+from trainvitals.report.aggregate.history import ProcessAttempt
+from trainvitals.report.aggregate.readings import highest
+from trainvitals.report.aggregate.track import Cell, combined
+from trainvitals.report.render.page.drawing import (
+    AttemptSpan,
+    Chart,
+    Drawing,
+    Line,
+    Mark,
+    MarkKind,
+    Point,
+    line,
+    moment,
+    short,
+)
+from trainvitals.report.render.page.timeline import (
+    GPU_FIGURES,
+    GPU_STEP_PARTS,
+    GPU_TROUBLES,
+    RANK_FIGURES,
+    STEP_PARTS,
+    Timeline,
+)
+from trainvitals.report.results import GpuUse, Report
+from trainvitals.report.units import duration, number, one_line
 
-from trainvitals.pipeline.events import Event, GpuEvent, HostEvent
-from trainvitals.pipeline.figures import Unit, figures_of
-from trainvitals.report.aggregate.hardware import Hardware
-from trainvitals.report.aggregate.history import History, ProcessAttempt
-from trainvitals.report.aggregate.series import Bucket, Series
-from trainvitals.report.aggregate.step_ledger import Block
-from trainvitals.report.results import Report
-
-_MOST_POINTS = 512
-_MOST_GPU_LINES = 4
-MOST_METRIC_CHARTS = 24
-
-Strand = list[Bucket]  # one process's buckets, placed on the chart's x-axis
+_MOST_LINES = 4  # more are a heat map
+_MOST_ROWS_WITH_EXTREMES = 64
+_TRIFLE_FRAC = 0.25  # of a step
+_SPAN_KINDS: dict[str, MarkKind] = {"start-up": "start-up", "checkpoint": "checkpoint"}
+_SPAN_NAMES = {"val": "validation", "predict": "prediction"}
+# As in the time bar.
+_PART_TONES = {"compute_s": 0, "data_wait_s": 1, "transfer_s": 3, "other_s": 7}
+_BATCH_PARTS = {**STEP_PARTS, "checkpoint_s": Figure("of which a checkpoint"), **GPU_STEP_PARTS}
 
 
-class Line(msgspec.Struct):
-    """One line of a chart."""
-
-    label: str
-    values: list[float | None]
-    low: list[float | None] | None = None
-    high: list[float | None] | None = None
-
-
-class Chart(msgspec.Struct):
-    """One chart's data."""
-
-    title: str
-    unit: Unit
-    axis: Literal["time", "step", "rank"]
-    x: list[float]
-    lines: list[Line]
-
-
-def charts(report: Report, history: History) -> list[Chart]:
-    clock = _Clock(history)
-    hardware = Hardware(history)
+def draw(report: Report, timeline: Timeline, metrics: Sequence[str]) -> Drawing:
     found = [
-        *_step_charts(history, clock),
-        _rank_chart(report),
-        *_gpu_charts(hardware, clock),
-        *_host_charts(history, hardware, clock),
-        *_metric_charts(history),
+        *_step_charts(report, timeline),
+        *(metric_chart(timeline, name) for name in metrics),
+        *_rank_charts(report, timeline),
+        *_gpu_charts(report, timeline),
+        *_host_charts(report, timeline),
     ]
-    return [chart for chart in found if chart]
-
-
-class _Clock:
-    """Seconds of run time, with attempts end to end. Each process is read by its own clock."""
-
-    def __init__(self, history: History) -> None:
-        self._shifts: dict[ProcessAttempt, float] = {}
-        elapsed = 0.0
-        for ranks in history.attempts:
-            self._shifts |= {process: elapsed - process.began for process in ranks}
-            elapsed += max(process.wall_s for process in ranks)
-        first_on_host: defaultdict[str | None, list[ProcessAttempt]] = defaultdict(list)
-        for process in self._shifts:
-            first_on_host[process.host].append(process)
-        for launch in sorted(history.launches, key=lambda process: process.began):
-            inside = (
-                self._shifts[process]
-                for process in first_on_host[launch.host]
-                if launch.began <= process.began <= launch.latest
-            )
-            alongside = (
-                shift
-                for process, shift in self._shifts.items()
-                if process.began <= launch.began <= process.latest
-            )
-            shift = next(inside, None) or next(alongside, elapsed - launch.began)
-            self._shifts[launch] = shift
-            elapsed = max(elapsed, launch.latest + shift)
-        self._lead_s = -min((process.began + s for process, s in self._shifts.items()), default=0.0)
-
-    def at(self, process: ProcessAttempt, time: float) -> float:
-        return time + self._shifts[process] + self._lead_s
-
-    def place(self, process: ProcessAttempt, series: Series) -> Strand:
-        return [
-            Bucket(
-                self.at(process, b.start), self.at(process, b.end), b.count, b.total, b.low, b.high
-            )
-            for b in series.buckets
-        ]
-
-
-def _chart(
-    title: str,
-    unit: Unit,
-    lines: Mapping[str, Sequence[Strand]],
-    *,
-    axis: Literal["time", "step"] = "time",
-    ranges: bool = True,
-) -> Chart | None:
-    """Merges each line's strands on one grid. A range shows the extremes behind each mean."""
-    strands = [strand for own in lines.values() for strand in own if strand]
-    if not strands:
-        return None
-    places = sorted({bucket.middle for strand in strands for bucket in strand})
-    points = min(max(map(len, strands)), _MOST_POINTS)
-    width = (places[-1] - places[0]) / max(points - 1, 1)
-
-    def snap(place: float) -> float:
-        if len(places) <= points or not width:
-            return place
-        return places[0] + round((place - places[0]) / width) * width
-
-    x = sorted(set(map(snap, places)))
-    drawn = []
-    for label, own in lines.items():
-        cells: dict[float, Bucket] = {}
-        for bucket in (bucket for strand in own for bucket in strand):
-            empty = Bucket(0, 0, 0, 0, bucket.low, bucket.high)
-            cells.setdefault(snap(bucket.middle), empty).absorb(bucket)
-        if not cells:
-            continue
-        row = [cells.get(place) for place in x]
-        line = Line(label, [_short(cell.mean) if cell else None for cell in row])
-        if ranges and any(cell.low < cell.high for cell in cells.values()):
-            line.low = [_short(cell.low) if cell else None for cell in row]
-            line.high = [_short(cell.high) if cell else None for cell in row]
-        drawn.append(line)
-    return Chart(title, unit, axis, x, drawn)
-
-
-def _short(value: float) -> float:
-    return float(f"{value:.5g}")
-
-
-def _step_charts(history: History, clock: _Clock) -> Iterator[Chart | None]:
-    ranks_at = {ranks[0].attempt: len(ranks) for ranks in history.attempts}
-
-    def strands(figure: Callable[[ProcessAttempt, Block], float | None]) -> list[Strand]:
-        by_rank: defaultdict[int, Strand] = defaultdict(list)
-        for process in (process for ranks in history.attempts for process in ranks):
-            for block in process.steps.blocks.values():
-                if (value := figure(process, block)) is not None:
-                    at = clock.at(process, block.end)
-                    total = value * block.batches
-                    by_rank[process.rank].append(Bucket(at, at, block.batches, total, value, value))
-        return list(by_rank.values())
-
-    def wait_s(_: ProcessAttempt, block: Block) -> float | None:
-        return block.wait_s / block.batches if block.timed_waits else None
-
-    def other_s(_: ProcessAttempt, block: Block) -> float:
-        return (block.total_s - block.wait_s - block.compute_s) / block.batches
-
-    def idle_s(_: ProcessAttempt, block: Block) -> float | None:
-        idle = block.gpu_idle_frac
-        return None if idle is None else idle * block.total_s / block.batches
-
-    def rate(process: ProcessAttempt, block: Block) -> float | None:
-        return block.samples_per_s and block.samples_per_s * ranks_at[process.attempt]
-
-    parts = {
-        "compute": strands(lambda _, block: block.compute_s / block.batches),
-        "data wait": strands(wait_s),
-        "other": strands(other_s),
-        "GPU idle": strands(idle_s),
-    }
-    yield _chart("Where a step goes", "s", parts, ranges=False)
-    means, longest = strands(lambda _, b: b.step_s), strands(lambda _, b: b.longest_s)
-    for mean_strand, longest_strand in zip(means, longest, strict=True):
-        for mean, top in zip(mean_strand, longest_strand, strict=True):
-            mean.high = top.high
-    if chart := _chart("Step time", "s", {"mean": means}):
-        chart.lines[0].low = None  # the quickest batch is not kept
-        yield chart
-    yield _chart("Throughput", "", {"samples/s": strands(rate)}, ranges=False) or _chart(
-        "Throughput", "", {"batches/s": strands(lambda _, b: b.batches / b.total_s)}, ranges=False
+    charts = [chart for chart in found if chart.lines or chart.marks]
+    stepped = (chart.id for chart in charts if chart.id.startswith(("step_time", "metric:")))
+    return Drawing(
+        span_s=moment(timeline.clock.span_s),
+        charts=charts,
+        marks=[*_span_marks(timeline), *_ending_marks(report, timeline)],
+        attempts=list(_attempt_spans(timeline)),
+        steps_from=next(stepped, None),
+        batch_parts=[figure.label for figure in _BATCH_PARTS.values()],
+        batches=_single_batches(timeline),
     )
 
 
-def _rank_chart(report: Report) -> Chart | None:
-    ranks = report.per_rank
-    if len(ranks) < 2:
-        return None
-    own = [rank.compute_s and rank.compute_s - (rank.backward_s or 0.0) for rank in ranks]
-    lines = [
-        Line("compute less backward", own),
-        Line("data wait", [rank.data_wait_s for rank in ranks]),
-        Line("backward", [rank.backward_s for rank in ranks]),
+def gpu_label(gpu: GpuUse, report: Report) -> str:
+    several_hosts = any(other.host != gpu.host for other in report.gpus)
+    return f"GPU {gpu.index}" + (f" on {host_label(gpu.host)}" if several_hosts else "")
+
+
+def host_label(host: str | None) -> str:
+    return one_line(host or "host", 40)
+
+
+def _lines(members: Mapping[str, Sequence[Cell]], *, extremes: bool = True) -> list[Line]:
+    return [line(label, cells, extremes=extremes) for label, cells in members.items() if cells]
+
+
+def _members_chart(
+    id: str, figure: Figure, members: Mapping[str, Sequence[Cell]], **options: Any
+) -> Chart:
+    lines = _lines(members, extremes=len(members) <= _MOST_ROWS_WITH_EXTREMES)
+    if len(lines) > _MOST_LINES:
+        options["style"] = "heat"
+    return Chart(id=id, title=figure.heading, unit=figure.unit, lines=lines, **options)
+
+
+def step_time_chart(timeline: Timeline) -> Chart:
+    lines = _lines({"step": timeline.steps["wall_s"].cells()})
+    return Chart(id="step_time", title="Step time", unit="s", lines=lines)
+
+
+def throughput_chart(timeline: Timeline) -> Chart:
+    unit = "samples/s" if timeline.steps["samples/s"].cells() else "batches/s"
+    lines = _lines({"training": timeline.steps[unit].cells()}, extremes=False)
+    return Chart(id="throughput", title="Throughput", unit=unit, lines=lines, style="level")
+
+
+def _step_charts(report: Report, timeline: Timeline) -> Iterator[Chart]:
+    several = (report.ranks or 1) > 1
+    whose = "On the first rank." * several
+    step_time, throughput = step_time_chart(timeline), throughput_chart(timeline)
+    step_time.note = whose
+    if several and throughput.unit == "samples/s":
+        throughput.note = "The first rank's, times the number of ranks."
+    yield from (step_time, throughput)
+    on_gpu = _lines(
+        {f.label: timeline.steps[name].cells() for name, f in GPU_STEP_PARTS.items()},
+        extremes=False,
+    )
+    parts = []
+    for name in sorted(STEP_PARTS, key=lambda name: _PART_TONES.get(name, 4)):
+        if cells := timeline.steps[name].cells():
+            parts.append(line(STEP_PARTS[name].label, cells, extremes=False))
+            parts[-1].tone = _PART_TONES.get(name, 4)
+    note = whose + " By the host's clock, so a wait for the GPU can be in any part." * bool(on_gpu)
+    yield Chart(
+        id="parts", title="Where a step goes", unit="s", lines=parts, style="stack", note=note
+    )
+    yield Chart(
+        id="gpu_parts", title="A step by the GPU's clock", unit="s", lines=on_gpu, style="stack"
+    )
+
+
+def metric_chart(timeline: Timeline, name: str) -> Chart:
+    marks = [
+        Mark(
+            kind="not-finite",
+            label=spelling,
+            start=moment(cell.low.time),
+            end=moment(cell.time),
+            step=cell.low.step,
+            detail=f"{one_line(name, 60)} was {spelling}"
+            + (f" {number(cell.weight)} times" if cell.weight > 1 else ""),
+        )
+        for (own, spelling), track in timeline.not_finite.items()
+        if own == name
+        for cell in track.cells()
     ]
-    lines = [line for line in lines if any(value is not None for value in line.values)]
-    x: list[float] = [rank.rank for rank in ranks]
-    return Chart("A step on each rank", "s", "rank", x, lines) if lines else None
+    marks.sort(key=attrgetter("start"))
+    cells = timeline.metrics[name].cells()
+    lines = [line("value", cells, breaks=[mark.start for mark in marks])] if cells else []
+    note = ""
+    if marks:
+        at = "" if marks[0].step is None else f" at step {marks[0].step}"
+        note = f"First {marks[0].label}{at}."
+    return Chart(
+        id=f"metric:{name}",
+        title=one_line(name, 200),
+        unit="",
+        lines=lines,
+        from_zero=False,
+        marks=marks,
+        note=note,
+    )
 
 
-def _charted(event_type: type[Event]) -> list[tuple[str, Unit, str]]:
-    return [(f.heading, f.unit, name) for name, f in figures_of(event_type).items() if f.charted]
+def _rank_charts(report: Report, timeline: Timeline) -> Iterator[Chart]:
+    ranks = sorted({rank for _, rank in timeline.ranks})
+    least_top = short(report.step_time.p50_s * _TRIFLE_FRAC) if report.step_time else None
+    for name, figure in RANK_FIGURES.items():
+        members = {f"rank {rank}": timeline.ranks[name, rank].cells() for rank in ranks}
+        yield _members_chart(f"rank:{name}", figure, members, least_top=least_top)
 
 
-def _gpu_charts(hardware: Hardware, clock: _Clock) -> Iterator[Chart | None]:
-    gpus = hardware.gpus
-    apart = len(gpus) <= _MOST_GPU_LINES and len({gpu.index for gpu in gpus}) == len(gpus)
-    for title, unit, name in _charted(GpuEvent):
-        lines: defaultdict[str, list[Strand]] = defaultdict(list)
-        for gpu in gpus:
-            strand = [
-                b for process, r in gpu.observations for b in clock.place(process, r.charted[name])
-            ]
-            lines[f"GPU {gpu.index}" if apart else f"mean of {len(gpus)} GPUs"].append(strand)
-        yield _chart(title, unit, lines)
+def _gpu_charts(report: Report, timeline: Timeline) -> Iterator[Chart]:
+    limits = {"memory_used_bytes": highest(gpu.memory_total_bytes for gpu in report.gpus)}
+    labels: dict[str, GpuUse] = {}
+    for gpu in report.gpus:
+        label = gpu_label(gpu, report)
+        # A requeue can give a job another card under the same index.
+        labels[f"{label} ({one_line(gpu.uuid or '', 12)})" if label in labels else label] = gpu
+    for name, figure in GPU_FIGURES.items():
+        members = {
+            label: timeline.gpus[name, gpu.uuid or (gpu.host, gpu.index)].cells()
+            for label, gpu in labels.items()
+        }
+        ever = any(cell.high.value for cells in members.values() for cell in cells)
+        if ever or name not in GPU_TROUBLES:
+            yield _members_chart(f"gpu:{name}", figure, members, limit=limits.get(name))
 
 
-def _host_charts(history: History, hardware: Hardware, clock: _Clock) -> Iterator[Chart | None]:
-    polled = [process for ranks in history.attempts for process in ranks]
-    several = len(history.main) > 1
-    if not any(process.host_readings.memory_bytes.buckets for process in polled):
-        polled, several = history.launches, len(hardware.launcher_nodes) > 1
-    for title, unit, name in _charted(HostEvent):
-        by_folder: defaultdict[int, Strand] = defaultdict(list)
-        for process in polled:
-            by_folder[id(process.folder)] += clock.place(
-                process, process.host_readings.charted[name]
+def _host_charts(report: Report, timeline: Timeline) -> Iterator[Chart]:
+    """A node's processes are added up, as they are in the post-mortem."""
+    polled = {process for _, process in timeline.hosts}
+    sitting_of = timeline.clock.sitting_of
+    by_ranks = {(sitting_of[p], p.host) for p in polled if not p.folder.launcher}
+    nodes: defaultdict[str, list[ProcessAttempt]] = defaultdict(list)
+    for process in sorted(polled, key=attrgetter("rank", "attempt")):
+        if not process.folder.launcher or (sitting_of[process], process.host) not in by_ranks:
+            nodes[host_label(process.host)].append(process)
+
+    def by_node(name: str, combine: Any) -> dict[str, list[Cell]]:
+        return {
+            host: combined([timeline.hosts[name, process].cells() for process in own], combine)
+            for host, own in nodes.items()
+        }
+
+    used, charged = by_node("memory_used_bytes", sum), by_node("memory_charged_bytes", max)
+    if len(nodes) == 1:
+        (host,) = nodes
+        memory = {"the job's processes": used[host], "counted against the limit": charged[host]}
+    else:
+        memory = {host: combined([used[host], charged[host]], max) for host in nodes}
+    limit = highest(host.memory_limit_bytes for host in report.hosts)
+    yield _members_chart("host:memory", Figure("host memory", "bytes"), memory, limit=limit)
+    allowed = highest(host.cpus_allowed for host in report.hosts)
+    cpus = by_node("cpus_used", sum)
+    yield _members_chart("host:cpus", Figure("CPUs used"), cpus, limit=allowed)
+
+
+def _span_marks(timeline: Timeline) -> Iterator[Mark]:
+    for kind, track in timeline.spans.items():
+        label = _SPAN_NAMES.get(kind, kind)
+        for cell in track.cells():
+            longest = cell.high
+            others = f", the longest of {number(cell.weight)} near here" * (cell.weight > 1)
+            yield Mark(
+                kind=_SPAN_KINDS.get(kind, "validation"),
+                label=label,
+                start=moment(longest.time - longest.value),
+                end=moment(longest.time),
+                detail=f"{label} took {duration(longest.value)}{others}",
             )
-        yield _chart(
-            title, unit, {"mean a process" if several else "job": list(by_folder.values())}
+
+
+def _attempts(timeline: Timeline) -> list[list[ProcessAttempt]]:
+    """Where no rank recorded anything, a launcher stands for its command."""
+    history, sitting_of = timeline.history, timeline.clock.sitting_of
+    with_ranks = {sitting_of[ranks[0]] for ranks in history.attempts}
+    alone: defaultdict[int, list[ProcessAttempt]] = defaultdict(list)
+    for launch in history.launches:
+        if sitting_of[launch] not in with_ranks:
+            alone[sitting_of[launch]].append(launch)
+    return [*history.attempts, *alone.values()]
+
+
+def _attempt_spans(timeline: Timeline) -> Iterator[AttemptSpan]:
+    clock = timeline.clock
+    for together in _attempts(timeline):
+        first = together[0]
+        yield AttemptSpan(
+            label=f"attempt {first.attempt}",
+            start=moment(clock.at(first, first.began)),
+            end=moment(max(clock.at(process, process.latest) for process in together)),
+            unix_start=first.began,
         )
 
 
-def _metric_charts(history: History) -> Iterator[Chart | None]:
-    by_name: defaultdict[str, Strand] = defaultdict(list)
-    for ranks in history.attempts:
-        for name, series in ranks[0].metrics.series.items():
-            by_name[name] += series.buckets
-    by_name.pop("epoch", None)  # Lightning's own addition to every row
-    for name in list(by_name)[:MOST_METRIC_CHARTS]:
-        yield _chart(name, "", {"value": [by_name[name]]}, axis="step")
+def _ending_marks(report: Report, timeline: Timeline) -> Iterator[Mark]:
+    attempts = _attempts(timeline)
+    told = {attempt.attempt: attempt.ending.replace("_", " ") for attempt in report.history}
+    for together, span in zip(attempts, _attempt_spans(timeline), strict=True):
+        first = together[0]
+        troubled = (process.status for process in together if process.status != "completed")
+        ending = next(troubled, "completed")
+        if not first.folder.launcher:
+            ending = told.get(first.attempt, ending)
+        if ending != "running" and (len(attempts) > 1 or ending != "completed"):
+            label = f"{span.label} {ending}" if len(attempts) > 1 else ending
+            yield Mark(
+                kind="ending", label=label, start=span.end, detail=f"{span.label} ended: {ending}"
+            )
+
+
+def _single_batches(timeline: Timeline) -> list[Point]:
+    """The longest batch behind each point of the step time, and the longest of all."""
+    readings = [*(cell.high for cell in timeline.steps["wall_s"].cells()), *timeline.slowest]
+    batches = {r.time: (r.value, r.batch) for r in readings if r.batch}
+    return [
+        [moment(time), batch.step, short(length), *_parts_of(batch)]
+        for time, (length, batch) in sorted(batches.items())
+    ]
+
+
+def _parts_of(batch: StepEvent) -> Point:
+    return [(part := getattr(batch, name)) and short(part) for name in _BATCH_PARTS]

@@ -1,0 +1,88 @@
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from tests.report.runs import EPOCH, Process, finish, in_step
+from trainvitals.cli.main import main
+from trainvitals.report.render.page.document import render_page
+from trainvitals.report.render.text import report_text
+from trainvitals.report.results import AttemptSummary, Cost, Finding, Goodput, Where
+from trainvitals.report.rules.analysis import read_report
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+@pytest.fixture
+def troubled(tmp_path):
+    """Everything that a report can tell, all at once."""
+    for process in in_step(tmp_path, 16, 30, wait=lambda rank, _: 0.03 * (rank == 3)):
+        process.gpu(process.rank % 8).host().end("failed", error_type="E", error="x " * 300).save()
+    advice = "Do the one thing that helps most here, and then measure again to see. " * 2
+    where = Where(file="/a/data.py", line=88, function="decode")
+    cost = Cost(cause="gc", seconds=1, frac=0.1, speedup_if_fixed=1.1, action=advice, where=where)
+    ended = {"hosts": ["n1"], "started": EPOCH, "seconds": 9, "first_step": 0, "last_step": 9}
+    spent = {"kept_s": 60, "repeated_s": 25, "startup_s": 15, "other_s": 0}
+    return replace(
+        read_report(tmp_path),
+        costs=[replace(cost, cause=f"cause_{n}") for n in range(9)],
+        findings=[
+            Finding(code=f"f{n}", message=advice, action=advice, evidence={}) for n in "abcde"
+        ],
+        history=[
+            AttemptSummary(attempt=n, job_id="7", ending="timed_out", **ended) for n in range(6)
+        ],
+        goodput_frac=0.6,
+        goodput=Goodput(allocated_s=100, checkpoint_s=None, validation_s=None, **spent),
+        problems=["rank_3/run.json is missing"] * 3,
+    )
+
+
+def test_the_fullest_report_fits_one_screen_and_says_what_it_leaves_to_the_page(troubled):
+    shown = report_text(troubled)
+    assert len(shown.splitlines()) <= 40 and "#SBATCH --nodes=2" in shown.splitlines()
+    for part in (
+        "Ended",
+        "Verdict",
+        "cause 0, data.py:88 in decode",
+        "Goodput: 60%",
+        "25% to steps",
+    ):
+        assert part in words(shown)
+    for noun, total, each in (("costs", 9, r"cause \d"), ("findings", 5, r"F[a-e]:")):
+        hidden = int(re.search(rf"and (\d) more {noun}", shown)[1])
+        assert hidden + len(re.findall(each, shown)) == total
+    page = render_page(troubled, None)
+    assert all(part in page for part in ("cause 8", "<h2>Fe</h2>", "6 attempts", "timed out"))
+    order = [page.index(f'id="{part}"') for part in ("post-mortem", "verdict", "costs", "time")]
+    assert order == sorted(order)
+
+
+def test_the_request_and_the_paragraph_are_shown_when_asked_for(tmp_path, capsys):
+    finish([Process(tmp_path).batches(50).host()])
+    for flags, expected in (([], False), (["--request"], True), (["--json"], True)):
+        main(["report", str(tmp_path), *flags])
+        shown = capsys.readouterr().out
+        assert ("#SBATCH" in shown, "was trained for" in shown) == (expected, expected)
+
+
+@pytest.mark.parametrize("validation", [0, 10, 40])
+def test_two_shares_for_the_data_wait_never_stand_without_a_reason(tmp_path, validation):
+    process = Process(tmp_path).batches(3, wait=0, compute=1e-4, other=0).batches(300, wait=0.056)
+    process.batches(validation, stage="val").end().save()
+    report = read_report(tmp_path)
+    shown = words(report_text(report))
+    in_table = re.search(r"data wait [\d.]+ s (\d+)%", shown)[1]
+    assert "waits for data 41%" in shown and (in_table == "41") == (not validation)
+    for view in (shown, render_page(report, None)):
+        assert ("Of steady training alone, data wait is 41%" in view) == bool(validation)
+
+
+def test_on_a_gpu_the_reason_is_the_other_clock(tmp_path):
+    on_gpu = {"gpu_busy_s": 0.1, "gpu_idle_s": 0.005, "gpu_wait_s": 0.005, "device": "cuda:0"}
+    Process(tmp_path).batches(300, wait=0.08, compute=0.024, **on_gpu).end().save()
+    shown = words(report_text(read_report(tmp_path)))
+    assert re.search(r"data wait [\d.]+ s 5%", shown)
+    assert "by the GPU's clock. In steady training the host waits for data 76%" in shown

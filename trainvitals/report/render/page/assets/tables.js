@@ -1,0 +1,26 @@
+// The table of runs: a heading sorts it, and a row picks out its run on the charts.
+
+for (const table of document.querySelectorAll("table.sortable")) {
+  const rows = [...table.tBodies[0].rows];
+  const headings = [...table.tHead.rows[0].cells];
+  headings.forEach((heading, column) => {
+    const label = heading.textContent;
+    heading.replaceChildren();
+    element(heading, "button", "", label).onclick = () => {
+      const sign = heading.ariaSort === "ascending" ? -1 : 1;
+      for (const other of headings) other.ariaSort = null;
+      heading.ariaSort = sign > 0 ? "ascending" : "descending";
+      // Each cell holds its place in the column's order. One with no value has none, and goes last.
+      const order = (row) => sign * row.cells[column].querySelector("data").value || Number.MAX_VALUE;
+      table.tBodies[0].append(...[...rows].sort((a, b) => order(a) - order(b)));
+    };
+  });
+  rows.forEach((row, run) => {
+    const box = row.querySelector("input");
+    box.style.accentColor = box.nextElementSibling.style.background = `var(${TONES[run % TONES.length]})`;
+    box.onchange = () => {
+      for (const line of charts.flatMap((chart) => chart.lines)) if (line.tone === run) line.chosen = box.checked;
+      redraw();
+    };
+  });
+}
