@@ -69,6 +69,9 @@ class StepEvent(Event, tag="step", frozen=True, kw_only=True, gc=False):
     gpu_optimizer_s: float | None = None
     gpu_lead_s: float | None = None  # the furthest that the host ran ahead of the GPU
     device: str | None = None  # the accelerator, such as cuda:1 or mps
+    # The part of gpu_wait_s in which the GPU had run out of earlier work.
+    gpu_starved_s: Annotated[float | None, Figure("GPU starved of data", "s", "sum")] = None
+    gpu_optimizer_lead_s: float | None = None  # the host's least lead around the optimizer step
 
     @property
     def wall_s(self) -> float:

@@ -76,7 +76,7 @@ class Run:
 
     @property
     def gpu_times(self) -> tuple[float, float, float] | None:
-        """Training so far on the GPU's clock: in all, in fetches, and while the host waited too."""
+        """Training so far on the GPU's clock: in all, in fetches, and in those with no work."""
         return self._progress.gpu_times
 
     @property

@@ -1,6 +1,7 @@
 """PyTorch's CUDA allocator: polled, and read inside the few batches that say something new."""
 
 import math
+import sys
 from typing import Any, get_args
 
 from msgspec.structs import replace
@@ -48,6 +49,10 @@ class CudaAllocator:
             for block in segment["blocks"]
             if block["state"] == "active_allocated"
         }
+
+
+def _cudnn_tries_algorithms() -> bool:
+    return bool(getattr(sys.modules.get("torch.backends.cudnn"), "benchmark", False))
 
 
 class _Schedule:
@@ -120,6 +125,7 @@ class AllocatorSource(Probe):
             samples=batch.samples,
             elements=batch.elements,
             limit_bytes=self._allocator.limit(device) if phase == "start" else None,
+            cudnn_benchmark=(phase == "start" and _cudnn_tries_algorithms()) or None,
             largest_new_bytes=self._largest_new(device, phase) if batch.stage == "train" else None,
         )
 
@@ -148,6 +154,7 @@ class AllocatorSource(Probe):
             peak_allocated_bytes=allocated.get("peak"),
             peak_reserved_bytes=reserved.get("peak"),
             cumulative_bytes=allocated.get("allocated") or None,  # cudaMallocAsync has none
+            released_bytes=reserved.get("freed") or None,
             retries=statistics.get("num_alloc_retries"),
             out_of_memory_errors=statistics.get("num_ooms"),
         )

@@ -1,24 +1,27 @@
 """Finds the device that a script trains on, without starting it or touching any other."""
 
 import sys
-from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
-from trainvitals.sources.gpu.cuda_state import started_cuda
+from trainvitals.sources.gpu.cuda_state import bytes_in_tensors, started_cuda
 
 _MOST_PARTS = 8
 
 
 def training_device(model: Any, batch: Any = None) -> Any:
-    """The model's device, or else the batch's accelerator, or else the one that holds tensors."""
+    """The model's accelerator, or else the batch's, or else the one that holds tensors."""
     if (torch := sys.modules.get("torch")) is None:
         return None
-    if hasattr(model, "parameters") and (first := next(iter(model.parameters()), None)) is not None:
-        return getattr(first, "device", None)
+    weights = list(islice(model.parameters(), _MOST_PARTS)) if hasattr(model, "parameters") else []
     parts = list(batch.values()) if type(batch) is dict else batch
-    for part in parts[:_MOST_PARTS] if isinstance(parts, list | tuple) else [parts]:
-        if isinstance(part, torch.Tensor) and part.device.type not in ("cpu", "meta"):
+    parts = parts[:_MOST_PARTS] if isinstance(parts, list | tuple) else [parts]
+    for part in [*weights, *(part for part in parts if isinstance(part, torch.Tensor))]:
+        if part.device.type not in ("cpu", "meta"):
             return part.device
+    # Sharded weights may be offloaded. Otherwise a GPU's tensors are left over from other work.
+    if weights and not _is_sharded(model):
+        return None
     if (cuda := started_cuda()) is not None:
         index = _fullest_gpu(cuda)
         return None if index is None else torch.device("cuda", index)
@@ -37,16 +40,13 @@ def cuda_index(device: Any) -> int:
     return 0 if cuda is None else int(cuda.current_device())
 
 
+def _is_sharded(model: Any) -> bool:
+    return any("fsdp" in kind.__module__ for kind in type(model).__mro__)
+
+
 def _fullest_gpu(cuda: Any) -> int | None:
     """The current device is no guide: it stays 0 in a script that only says `.to("cuda:1")`."""
-    count = cuda.device_count()
-    try:
-        held = [_allocated_bytes(cuda.memory_stats_as_nested_dict(i)) for i in range(max(count, 1))]
-    except (AttributeError, RuntimeError):  # another allocator, which keeps no statistics
+    if (held := bytes_in_tensors()) is None:
         current = int(cuda.current_device())
-        return current if current or count < 2 else None
+        return current if current or cuda.device_count() < 2 else None
     return held.index(max(held)) if any(held) else None
-
-
-def _allocated_bytes(stats: Mapping[str, Any]) -> int:
-    return int(stats.get("allocated_bytes", {}).get("all", {}).get("current", 0))

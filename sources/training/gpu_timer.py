@@ -37,6 +37,7 @@ class GpuTimes:
 
     seconds: dict[str, float] = field(default_factory=dict)
     lead_s: float = 0.0
+    optimizer_lead_s: float = math.inf
 
     def add(self, activity: str, seconds: float) -> None:
         self.seconds[activity] = self.seconds.get(activity, 0.0) + seconds
@@ -44,6 +45,7 @@ class GpuTimes:
     def absorb(self, other: "GpuTimes | None") -> None:
         if other is not None:
             self.lead_s = max(self.lead_s, other.lead_s)
+            self.optimizer_lead_s = min(self.optimizer_lead_s, other.optimizer_lead_s)
             for activity, seconds in other.seconds.items():
                 self.add(activity, seconds)
 
@@ -174,6 +176,10 @@ class GpuTimer:
             dry_s = min(gpu_s, max(gap_s - lead_s, 0.0))
             times.add("other", dry_s if dry_s > 0 else 0.0)
             times.add(activity, gpu_s - dry_s)
+            if activity == "data_wait":  # the rest of a fetch is work that the loader queued
+                times.add("starved", min(gpu_s - dry_s, max(host_s - lead_s - dry_s, 0.0)))
+            elif activity == "optimizer":
+                times.optimizer_lead_s = min(times.optimizer_lead_s, lead_s, self._lead_s)
         stretches.clear()  # a traceback may outlive this call
         for stage in stages:
             into.absorb(self._unclaimed.pop(stage, None))
@@ -191,16 +197,22 @@ class GpuTimer:
             figures["gpu_backward_s"] = get("backward")
             if event.forward_s is not None:
                 figures["gpu_forward_s"] = get("forward")
-            if event.optimizer_s is not None:
+            if event.optimizer_s is not None and "optimizer" in times.seconds:
                 figures["gpu_optimizer_s"] = get("optimizer")
+                figures["gpu_optimizer_lead_s"] = times.optimizer_lead_s
         if not math.isnan(idle_s):
             figures["gpu_idle_s"] = idle_s
             if event.data_wait_s is not None:
                 figures["gpu_wait_s"] = wait_s = get("data_wait", 0.0)
+                figures["gpu_starved_s"] = starved_s = get("starved", 0.0)
                 if event.stage == "train":
-                    total, waited, both = self._progress.gpu_times or (0.0, 0.0, 0.0)
-                    both += min(wait_s, event.data_wait_s)
-                    self._progress.gpu_times = total + busy_s + idle_s, waited + wait_s, both
+                    sums = self._progress.gpu_times or (0.0, 0.0, 0.0)
+                    total_s = busy_s + idle_s
+                    self._progress.gpu_times = (
+                        sums[0] + total_s,
+                        sums[1] + wait_s,
+                        sums[2] + starved_s,
+                    )
         rounded = {name: round(s, 7) for name, s in figures.items() if s is not None}
         self._publish(replace(event, **rounded))
 

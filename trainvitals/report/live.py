@@ -120,8 +120,8 @@ class LiveAnalysis(Sink):
         command = f"trainvitals report {shlex.quote(str(self._run.root))}"
         if pace.world_size > 1:
             lines = [f"Rank {self._run.rank} of {pace.world_size}: {speed}"] if speed else []
-            if lines and pace.all.data_wait_frac is not None:
-                lines[0] += f"; data wait {percent(pace.all.data_wait_frac)}"
+            if lines and pace.all.shown_wait_frac is not None:
+                lines[0] += f"; data wait {percent(pace.all.shown_wait_frac)}"
             # Another rank may be the cause, or fare worse, so advice on the loader has to wait.
             findings = [finding for finding in findings if finding.code != "starved"]
             last = f"For the verdict on all ranks: {command}"

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import pynvml
@@ -22,6 +23,7 @@ _THROTTLE_REASONS = (  # by bit, lowest first
     "display_clock",
 )
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by valueType
+_RECENT_US = 950_000  # readings that end within this of each other span a second
 
 
 class DriverError(Exception):
@@ -111,10 +113,37 @@ class Device:
     def __post_init__(self) -> None:
         self._board = self.parent.handle if self.parent else self.handle  # has the sensors
         self._missing: set[str] = set()
+        self._sampled_until = 0  # in the driver's microseconds
 
     def utilization(self) -> Fields:
         rates = _call("nvmlDeviceGetUtilizationRates", self._board)
-        return {"util_pct": float(rates.gpu), "memory_util_pct": float(rates.memory)}
+        recent = self._recent_utilization()
+        util_pct = round(fmean(recent), 1) if recent else float(rates.gpu)
+        return {"util_pct": util_pct, "memory_util_pct": float(rates.memory)}
+
+    @property
+    def keeps_history(self) -> bool:
+        """Whether utilisation covers the time between polls, and not only a part of it."""
+        return self._sampled_until > 0
+
+    def _recent_utilization(self) -> list[float]:
+        """The driver's own readings since the last poll, for up to a second.
+
+        The plain call gives only the latest, as short as 1/6 s. Steps whose length divides the
+        polling interval would always be caught at the same point.
+        """
+        kind, since = pynvml.NVML_GPU_UTILIZATION_SAMPLES, self._sampled_until
+        try:
+            history = self._newer("nvmlDeviceGetSamples", self._board, kind, since)
+        except DriverError:  # as when there is none since then
+            return []
+        value_type, samples = history or (0, [])
+        if not (fresh := [sample for sample in samples if sample.timeStamp > since]):
+            return []
+        self._sampled_until = newest = max(sample.timeStamp for sample in fresh)
+        recent = (sample.sampleValue for sample in fresh if newest - sample.timeStamp < _RECENT_US)
+        values = (getattr(value, _VALUE_MEMBERS[value_type]) for value in recent)
+        return [value for value in values if 0 <= value <= 100]
 
     def memory(self) -> Fields:
         # Version 2 leaves the driver's own reserve out of `used`, as nvidia-smi does.
@@ -154,6 +183,10 @@ class Device:
 
     def power_limit(self) -> Fields:
         return {"power_limit_w": _call("nvmlDeviceGetEnforcedPowerLimit", self._board) / 1000}
+
+    def default_power_limit(self) -> Fields:
+        milliwatts = self._newer("nvmlDeviceGetPowerManagementDefaultLimit", self._board)
+        return {} if milliwatts is None else {"default_power_limit_w": milliwatts / 1000}
 
     def energy_counter_j(self) -> float:
         """Since the driver was loaded."""

@@ -80,6 +80,7 @@ class GpuMeter:
         }
         self._seldom: dict[str, Callable[[], Fields]] = {
             "power limit": device.power_limit,
+            "default power limit": device.default_power_limit,
             "maximum clock": device.max_clock,
             "ECC errors": device.ecc_errors,
         }
@@ -91,7 +92,7 @@ class GpuMeter:
         self._pauses: dict[str, tuple[float, float]] = {}  # by reading: until when, and how long
         self._lost_until: float | None = None
 
-    def poll(self, index: int, now: float, *, with_energy: bool) -> list[Event]:
+    def poll(self, index: int, now: float, *, with_energy: bool, assumed: bool) -> list[Event]:
         if self._lost_until is not None and now < self._lost_until:
             return []
         try:
@@ -101,7 +102,7 @@ class GpuMeter:
         if not fields:
             return []
         self._lost_until = None
-        return [GpuEvent(index=index, **self._identity, **fields)]
+        return [GpuEvent(index=index, assumed=assumed or None, **self._identity, **fields)]
 
     def _read_all(self, now: float, with_energy: bool) -> Fields:
         fields = self._read_each(self._every_poll, now)

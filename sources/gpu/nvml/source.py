@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.plugins import Run, Source
-from trainvitals.sources.gpu.cuda_state import started_cuda
+from trainvitals.sources.gpu.cuda_state import gpus_with_tensors, started_cuda
 from trainvitals.sources.gpu.nvml import driver, ordinals
 from trainvitals.sources.gpu.nvml.driver import Device, DriverError, Lost, Machine, NoDriver
 from trainvitals.sources.gpu.nvml.meter import GpuMeter
@@ -18,6 +18,8 @@ from trainvitals.sources.gpu.shares import Claims, all_visible_are_the_jobs, ord
 # Between looks at whether another rank has let a GPU go, or the job has taken one up.
 _FIRST_REVIEW_S = 2.0
 _LONGEST_REVIEW_S = 60.0
+_DITHER_FRAC = 0.25
+_GOLDEN_RATIO = 0.618034  # its multiples spread evenly, and draw no random numbers
 
 
 class _Assignment(NamedTuple):
@@ -46,6 +48,8 @@ class NvmlSource(Source):
         self._meters: dict[Device, GpuMeter] = {}
         self._assignments: list[_Assignment] = []
         self._in_use: set[Device] = set()
+        self._assumed = False
+        self._interval, self._dither = self.interval, 0.0
         self._situation: object = None
         self._review_at = 0.0
         self._review_s = _FIRST_REVIEW_S
@@ -68,15 +72,25 @@ class NvmlSource(Source):
 
         events = []
         for index, meter, with_energy in self._assignments:
-            events += meter.poll(index, self._clock(), with_energy=with_energy)
+            events += meter.poll(
+                index, self._clock(), with_energy=with_energy, assumed=self._assumed
+            )
             if meter.unsupported:
                 name = meter.device.name or "the GPU"
                 self._tell(f"{name} does not report: {', '.join(meter.unsupported)}")
                 meter.unsupported.clear()
+        self._pick_interval()
         return events
 
     def close(self) -> None:
         self._claims.keep_only(set())
+
+    def _pick_interval(self) -> None:
+        """Readings that cover only a part of the time must not keep in step with the batches."""
+        self.interval = self._interval
+        if not all(each.meter.device.keeps_history for each in self._assignments):
+            self._dither = (self._dither + _GOLDEN_RATIO) % 1
+            self.interval *= 1 + _DITHER_FRAC * (2 * self._dither - 1)
 
     def _connect(self) -> Machine | None:
         """Any other DriverError may pass, so it is left to the pipeline to try again."""
@@ -120,6 +134,7 @@ class NvmlSource(Source):
             else:
                 self._run.warn(f"GPU {index} cannot be read ({device})")
         told = all_visible_are_the_jobs(os.environ) or self._run.node_devices is not None
+        self._assumed = False
         return share if told or len(share) < 2 else self._narrowed_to_use(share)
 
     def _narrowed_to_use(self, share: dict[int, Device]) -> dict[int, Device]:
@@ -128,10 +143,11 @@ class NvmlSource(Source):
             with contextlib.suppress(DriverError):
                 if device not in self._in_use and self._job.includes_any(device.processes()):
                     self._in_use.add(device)
-        if not self._in_use:
-            return share
-        own = self._run.device
-        return {i: device for i, device in share.items() if device in self._in_use or i == own}
+        # In a container the driver's process ids may mean nothing, but torch knows where it works.
+        own = {self._run.device, *gpus_with_tensors()}
+        used = {i: device for i, device in share.items() if device in self._in_use or i in own}
+        self._assumed = not used
+        return used or share
 
     def _assign(self, share: dict[int, Device]) -> None:
         assignments, held = [], set()

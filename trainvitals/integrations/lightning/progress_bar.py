@@ -52,7 +52,7 @@ class ProgressBarFigures:
             return self._waited_s / self._total_s
         if (times := run.gpu_times) is not None and times[0] > self._gpu_times[0]:
             total, fetching, starved = (a - b for a, b in zip(times, self._gpu_times, strict=True))
-            # Time in a fetch that the host did not wait for is the loader's kernels, unless idle.
+            # Time in a fetch with work queued is the loader's own kernels, unless the GPU idles.
             idle = 0.0 if util_pct is None else 1 - util_pct / 100
             self._gpu_times = times
             self._gpu_wait_frac = max(starved / total, min(fetching / total, idle))

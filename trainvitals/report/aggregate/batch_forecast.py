@@ -26,6 +26,8 @@ class _GpuMemory:
         self.limit: int | None = None
         self.peak = 0
         self.errors = 0
+        self.cudnn_benchmark = False
+        self._released = self._record = 0
         self._reserved: int | None = None
         self._outside: int | None = None
         self._taken: int | None = None  # the most in use since the allocator was last read
@@ -43,11 +45,16 @@ class _GpuMemory:
         self.limit = event.limit_bytes or self.limit
         self.peak = max(self.peak, event.peak_allocated_bytes or 0)
         self.errors = max(self.errors, event.out_of_memory_errors or 0)
+        self.cudnn_benchmark |= bool(event.cudnn_benchmark)
         if event.reserved_bytes is not None:
             # The two are read at different times; a poll is set against its higher neighbour.
-            started = self._reserved is not None
+            started = self._reserved is not None  # an earlier poll may precede CUDA's context
             self._reserved = max(self._reserved or 0, event.reserved_bytes)
-            if started:  # an earlier poll may precede CUDA's context
+            # A cache that was emptied meanwhile may have been larger than at either reading.
+            released, record = event.released_bytes or 0, event.peak_reserved_bytes or 0
+            emptied = released > self._released or record > max(self._record, self._reserved)
+            self._released, self._record = released, record
+            if started and not emptied:
                 self._outside = self.outside
             self._reserved, self._taken = event.reserved_bytes, None
 
@@ -158,7 +165,9 @@ class BatchForecaster:
             assumptions.append(
                 f"CUDA's context and other processes stay at {outside / 1e9:.1f} GB, the most seen."
             )
-        if device.errors > attempt.earlier_errors:
+        # cuDNN tries workspaces that do not fit, and goes on with a smaller one.
+        caught = (device.cudnn_benchmark or memory.had_trials) and not failed
+        if device.errors > attempt.earlier_errors and not caught:
             forecast = memory.batch_size
             assumptions.append("The GPU ran out of memory in this run, so even this may not fit.")
         return BatchForecast(
@@ -179,6 +188,10 @@ def _assumptions(memory: BatchMemory, limit: Demand) -> list[str]:
     ]
     if memory.varied:
         sentences.append("Batches vary; every sample is taken to be as long as the longest seen.")
+    if memory.had_trials:
+        sentences.append(
+            "Memory that only the first batch used, as for cuDNN's trials, is left out."
+        )
     if memory.estimated:
         sentences.append("The backward pass's own peak is estimated from what forward kept.")
     if memory.bounded:

@@ -16,6 +16,7 @@ _MOST_INPUT_BYTES = 16  # for each element of the batch's first tensor, with its
 _USUAL_INPUT_BYTES = 8
 _TIGHT_ENOUGH = 1.1  # a measured bound this close to an estimate is preferred to it
 _BLURRING = 0.1  # gradients above this share of a batch's memory loosen the bound noticeably
+_TRIAL_FRAC = 0.1  # of the first batch's peak
 _MOST_CHURN = 3  # a forward pass that keeps less of what it allocates is recomputed in backward
 
 
@@ -86,10 +87,42 @@ def _left_by_evaluation(batches: Sequence[ProbedBatch], first: ProbedBatch) -> i
     return max(0, min(before[-1].end.allocated, first.start.allocated) - before[0].start.allocated)
 
 
+def _without_trials(batches: Sequence[ProbedBatch]) -> list[ProbedBatch] | None:
+    """The batches with their peaks hidden, or None if the first allocated no more than its like.
+
+    With `cudnn.benchmark`, the first batch of each shape tries out workspaces that are never used
+    again. They set the peak, so what the forward pass kept has to stand in for it.
+    """
+    first, *later = (batch for batch in batches if batch.stage == "train")
+    phases = [phase for phase in ("start", "forward", "backward") if phase in first.readings]
+    alike = (b for b in later if b.size == first.size and b.readings.keys() >= set(phases))
+    if (again := next(alike, None)) is None or len(phases) < 3:
+        return None
+    once, usual = ([b.readings[phase].cumulative or 0 for phase in phases] for b in (first, again))
+    extra = (once[-1] - once[0]) - (usual[-1] - usual[0])
+    # Some of it stays, such as cuBLAS's workspace or a lazy module's weights.
+    extra -= max(first.after_backward.allocated - first.start.allocated, 0)
+    rise = first.after_backward.peak - first.start.allocated
+    if not all(usual) or extra <= _TRIAL_FRAC * rise:
+        return None
+    hidden = []
+    for batch in batches:
+        readings = {phase: r._replace(peak=first.end.peak) for phase, r in batch.readings.items()}
+        if batch is first:
+            for phase, cumulative in zip(phases, usual, strict=True):
+                readings[phase] = readings[phase]._replace(cumulative=cumulative)
+        hidden.append(replace(batch, readings=readings))
+    return hidden
+
+
 class BatchMemory:
     """A model of a step's memory. `demands` has each point at which a batch could exhaust it."""
 
     def __init__(self, batches: Sequence[ProbedBatch], model: ModelEvent | None, peak: int) -> None:
+        hidden = _without_trials(batches)
+        self.had_trials = hidden is not None
+        if hidden is not None:
+            batches, peak = hidden, hidden[0].end.peak
         training = [batch for batch in batches if batch.stage == "train"]
         if any("optimizer" in batch.readings for batch in training):
             training = [batch.ending_with_backward() for batch in training]
@@ -118,9 +151,12 @@ class BatchMemory:
         self.gradients_blur = self._gradients > _BLURRING * per_sample * self.batch_size
 
         held = min(self._held() / first.size * longest, per_sample)
+        stepping = peak - held * self.batch_size
+        if self.had_trials:  # the optimizer's temporaries are at most about twice the gradients
+            stepping = min(stepping, self._fixed + 2 * self._gradients)
         self.demands = [
             *self._training(per_sample),
-            Demand("optimizer", max(0, round(peak - held * self.batch_size)), held),
+            Demand("optimizer", max(0, round(stepping)), held),
             *(self._evaluation(batch) for batch in batches if batch.stage == "val"),
             *self._unexplained(batches, peak, per_sample),
         ]

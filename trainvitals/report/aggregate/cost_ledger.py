@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from trainvitals.pipeline.events import CostEvent, LoaderEvent, StepEvent
+from trainvitals.report.aggregate.gpu_time import batch_s
 from trainvitals.report.aggregate.step_ledger import Block
 
 _MOST_TOTALS = 4096
@@ -40,7 +41,7 @@ class CostLedger:
 
     def _add_evaluation(self, event: StepEvent, *, first: bool) -> None:
         block, wait_s = self.evaluation[event.stage], event.data_wait_s or 0.0
-        wall_s = event.wall_s - ((event.other_s or 0.0) if first else 0.0)  # less start-up
+        wall_s = event.wall_s - (event.other_s or 0.0) if first else batch_s(event)  # less start-up
         block.batches += 1
         block.total_s += wall_s
         block.compute_s += event.compute_s or 0.0

@@ -30,7 +30,7 @@ class GpuSums:
     total_s: float = 0.0
     outside_s: float = 0.0  # outside transfer and compute
     fetch_s: float = 0.0  # part of outside_s
-    starved_s: float = 0.0  # the part of fetch_s in which the host waited too
+    starved_s: float = 0.0  # the part of fetch_s in which the GPU had no work
     epoch_gap_s: float = 0.0  # part of outside_s: between epochs, where a script may validate
     transfer_s: float = 0.0
     blocking_s: float = 0.0  # the part of transfer_s in which the host waited too
@@ -43,6 +43,7 @@ class GpuSums:
     backward_s: float = 0.0
     optimizer_s: float = 0.0
     host_optimizer_s: float = 0.0
+    optimizer_queued: int = 0  # the batches in which the host stayed ahead throughout that step
     quickest_own_s: float = math.inf
 
     def absorb(self, other: "GpuSums") -> None:
@@ -56,13 +57,12 @@ class GpuSums:
         for event in events:
             if (outside := event.gpu_idle_s) is None:
                 continue
-            busy, fetch = event.gpu_busy_s, fetch_s(event)
-            total = event.wall_s if busy is None else outside + busy
+            total, fetch = batch_s(event), fetch_s(event)
             self.batches += 1
             self.total_s += total
             self.outside_s += outside
             self.fetch_s += fetch
-            self.starved_s += min(fetch, event.data_wait_s or 0.0)
+            self.starved_s += starved_s(event)
             if event.batch == 0:
                 self.epoch_gap_s += max(outside - fetch - (event.checkpoint_s or 0.0), 0.0)
             if transfer := event.gpu_transfer_s:
@@ -82,6 +82,7 @@ class GpuSums:
                 self.backward_s += event.gpu_backward_s
                 self.optimizer_s += event.gpu_optimizer_s or 0.0
                 self.host_optimizer_s += event.optimizer_s or 0.0
+                self.optimizer_queued += (event.gpu_optimizer_lead_s or 0.0) >= _LEAD_S
                 self.quickest_own_s = min(self.quickest_own_s, own)
 
     @property
@@ -119,6 +120,19 @@ class GpuSums:
             waits.append(min(doubtful, left) if left >= doubtful / 2 else 0.0)
             left -= waits[-1]
         return Idle(starved + waits[0], between + waits[2], waits[1], left)
+
+
+def batch_s(event: StepEvent) -> float:
+    """A batch's length. The host's clock would put a GPU's time wherever the host next waits."""
+    if event.gpu_idle_s is None or event.gpu_busy_s is None:
+        return event.wall_s
+    return event.gpu_idle_s + event.gpu_busy_s
+
+
+def starved_s(event: StepEvent) -> float:
+    if event.gpu_starved_s is not None:
+        return event.gpu_starved_s
+    return min(fetch_s(event), event.data_wait_s or 0.0)
 
 
 def fetch_s(event: StepEvent) -> float:

@@ -1,7 +1,7 @@
 """Counts each GPU and each host once, however many processes watched it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from trainvitals.report.aggregate.history import History, ProcessAttempt
@@ -79,8 +79,8 @@ class Gpu:
     @property
     def someone_elses(self) -> bool:
         """Visible to the job, as on a shared workstation, but only ever used by others."""
-        shared = any(readings.shared_polls for readings in self.readings)
-        return shared and highest(readings.peak_job_bytes for readings in self.readings) == 0
+        others = highest(readings.peak_other_bytes for readings in self.readings)
+        return bool(others) and not highest(readings.peak_job_bytes for readings in self.readings)
 
     def use(self) -> GpuUse:
         last = self.readings[-1]
@@ -184,27 +184,18 @@ class Hardware:
         }
         self._every_node = [node for ranks in history.attempts for node in nodes_of(ranks)]
         self._every_node += [Node([process]) for process in history.launches] + self.launcher_nodes
-        by_device = defaultdict(list)
+        by_device: defaultdict[object, list[Observation]] = defaultdict(list)
         for process in history.processes:
             for device, readings in process.gpus.items():
                 key = device if isinstance(device, str) else (process.host, device)
                 by_device[key].append((process, readings))
-        gpus = {
-            key: Gpu(_without_overlaps(observations)) for key, observations in by_device.items()
-        }
-        self.gpus = [gpu for gpu in gpus.values() if not gpu.someone_elses]
-        self.gpus.sort(key=lambda gpu: (gpu.host or "", gpu.index))
-        boards: defaultdict[object, list[Observation]] = defaultdict(
-            list
-        )  # MIG instances share their board's power
+        gpus = _the_jobs(by_device)
+        self.gpus = sorted(gpus.values(), key=lambda gpu: (gpu.host or "", gpu.index))
+        # MIG instances share their board's power.
+        boards: defaultdict[object, list[Observation]] = defaultdict(list)
         for key, gpu in gpus.items():
-            if not gpu.someone_elses:
-                metered = [
-                    observation
-                    for observation in gpu.observations
-                    if observation[1].energy_j is not None
-                ]
-                boards[gpu.readings[0].first.parent_uuid or key] += metered
+            metered = [each for each in gpu.observations if each[1].energy_j is not None]
+            boards[gpu.readings[0].first.parent_uuid or key] += metered
         counted = [
             r for observations in boards.values() for _, r in _without_overlaps(observations)
         ]
@@ -265,6 +256,28 @@ class Hardware:
             if window and r.first.time <= window[1] and window[0] <= r.last.time
         ]
         return max(observations or gpu.readings, key=lambda r: r.span_s).util_pct.mean(window)
+
+
+def _the_jobs(by_device: Mapping[object, list[Observation]]) -> dict[object, Gpu]:
+    """Leaves out the GPUs that were polled only until the job's own became known, or that it could
+    see and never used."""
+    known = {
+        key: observations[0][0].host
+        for key, observations in by_device.items()
+        if any(readings.assumed_polls < readings.polls for _, readings in observations)
+    }
+    gpus = {}
+    for key, observations in by_device.items():
+        gpu = Gpu(_without_overlaps(observations))
+        trained_on = any(
+            process.steps.last and process.steps.last.device == f"cuda:{readings.last.index}"
+            for process, readings in observations
+        )
+        if trained_on or (
+            (key in known or gpu.host not in known.values()) and not gpu.someone_elses
+        ):
+            gpus[key] = gpu
+    return gpus
 
 
 def nodes_of(processes: Iterable[ProcessAttempt]) -> list[Node]:

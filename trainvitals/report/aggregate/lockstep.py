@@ -46,8 +46,7 @@ def _parts(event: StepEvent) -> tuple[float, float, float, float]:
         wait, total = event.data_wait_s or 0.0, event.wall_s
         backward = math.nan if event.device or event.backward_s is None else event.backward_s
         return wait, total - wait, (event.compute_s or 0.0) - backward, backward
-    wait = gpu_time.fetch_s(event)
-    total = event.wall_s if event.gpu_busy_s is None else event.gpu_idle_s + event.gpu_busy_s
+    wait, total = gpu_time.fetch_s(event), gpu_time.batch_s(event)
     if event.gpu_backward_s is None:
         return wait, total - wait, math.nan, math.nan
     return wait, total - wait, gpu_time.own_s(event), event.gpu_backward_s

@@ -13,7 +13,7 @@ Number = TypeVar("Number", int, float)
 _IDLE_UTIL_PCT = 1
 _THERMAL = frozenset({"software_thermal", "hardware_thermal"})
 _POWER = frozenset({"power_brake", "hardware_slowdown"})
-_CAPPED_CLOCK_FRAC = 0.6  # a GPU at full load is normally at its power cap, a little below its top
+_SLOT_POWER_W = 75  # all that a board with no power cable may draw
 
 
 def highest(values: Iterable[Number | None]) -> Number | None:
@@ -40,6 +40,15 @@ def _extend(charted: dict[str, Series], times: Sequence[float], polls: Sequence[
         series.extend(times, list(map(attrgetter(name), polls)))
 
 
+def _lowest_usual_clock(poll: GpuEvent) -> float:
+    """As a share of the top clock. At full load a GPU is normally at its power cap, and a stock T4
+    or L4 may then fall to its base clock, which is under 40 % of its top."""
+    limit_w, default_w = poll.power_limit_w, poll.default_power_limit_w
+    if limit_w and default_w:
+        return 0.6 if limit_w < default_w else 0.35
+    return 0.35 if limit_w and limit_w <= _SLOT_POWER_W else 0.5
+
+
 class GpuReadings:
     """One process's polls of one GPU."""
 
@@ -47,6 +56,7 @@ class GpuReadings:
         self.first = first
         self.last = first
         self.polls = 0
+        self.assumed_polls = 0
         self.idle_polls = 0
         self.hot_polls = 0
         self.power_throttled_polls = 0
@@ -65,6 +75,7 @@ class GpuReadings:
     def extend(self, polls: Sequence[GpuEvent]) -> None:
         self.last = polls[-1]
         self.polls += len(polls)
+        self.assumed_polls += len([poll for poll in polls if poll.assumed])
         times = [poll.time for poll in polls]
         utils = [poll.util_pct for poll in polls]
         own = [poll.memory_used_bytes for poll in polls]
@@ -95,7 +106,7 @@ class GpuReadings:
         if not _THERMAL.isdisjoint(reasons):
             self.hot_polls += 1
         elif not _POWER.isdisjoint(reasons) or (
-            clock and top and clock <= top * _CAPPED_CLOCK_FRAC and "power_cap" in reasons
+            clock and top and "power_cap" in reasons and clock <= top * _lowest_usual_clock(poll)
         ):
             self.power_throttled_polls += 1
         else:

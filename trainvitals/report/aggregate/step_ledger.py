@@ -9,7 +9,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from trainvitals.pipeline.events import GpuEvent, StepEvent
-from trainvitals.report.aggregate.gpu_time import GpuSums, Idle
+from trainvitals.report.aggregate.gpu_time import GpuSums, Idle, batch_s
 from trainvitals.report.aggregate.lockstep import StepSample
 from trainvitals.report.aggregate.utilisation import TrainingUtilisation
 
@@ -77,7 +77,7 @@ class Block:
     @property
     def data_wait_frac(self) -> float | None:
         """Absent unless the wait was measured for most batches."""
-        return self.share(self.wait_s) if 2 * self.timed_waits > self.batches else None
+        return min(self.share(self.wait_s), 1.0) if 2 * self.timed_waits > self.batches else None
 
     @property
     def gpu_busy_frac(self) -> float | None:
@@ -104,6 +104,13 @@ class Block:
         return None
 
     @property
+    def shown_wait_frac(self) -> float | None:
+        """The data wait for a live view: on an accelerator, only what that waited."""
+        if self.data_wait_frac is None or self.untimed_device:
+            return None
+        return self.starved_frac
+
+    @property
     def untimed_device(self) -> str | None:
         """The accelerator, if nothing tells when it worked."""
         return self.device if self.idle is None else None
@@ -125,7 +132,8 @@ class Block:
         if (idle := self.idle) is None:
             return self.wait_s, self.compute_s
         wait_s = min(idle.loader * self.total_s, self.total_s - self.checkpoint_s)
-        other_s = max((idle.between + idle.copy) * self.total_s, self.checkpoint_s)
+        other_frac = idle.between + idle.copy + (idle.inside or 0.0)
+        other_s = max(other_frac * self.total_s, self.checkpoint_s)
         return wait_s, max(self.total_s - wait_s - other_s, 0.0)
 
     @property
@@ -191,7 +199,7 @@ class StepLedger:
                     self._interrupted = False
                     self._utilisation.begin_span(batches[0].time)
                     self._resumed.batches += 1
-                    self._resumed.total_s += batches[0].wall_s
+                    self._resumed.total_s += batch_s(batches[0])
                 self._utilisation.extend_span(batches[-1].time)
                 steady += batches
         self.recent.extend(steady[-_RECENT_BATCHES:])
@@ -219,7 +227,7 @@ class StepLedger:
         """The time of batches outside steady training, less their checkpoints."""
         seconds = 0.0
         for event in events:
-            total = event.wall_s
+            total = batch_s(event)
             if total >= _SHORTEST_BATCH_S:
                 seconds += total
                 if event.checkpoint_s:
@@ -260,6 +268,8 @@ class StepLedger:
             wait = event.data_wait_s or 0.0
             own = compute = event.compute_s or 0.0
             total = wait + (event.transfer_s or 0.0) + compute + (event.other_s or 0.0)
+            if event.gpu_busy_s is not None:
+                total = batch_s(event)
             if total < _SHORTEST_BATCH_S:
                 continue
             totals.append(total)

@@ -116,8 +116,8 @@ def _now(processes: Sequence[ProcessAttempt], report: Report) -> str:
         parts.append(f"{number(rate)} samples/s")
     if lately.step_s is not None:
         parts.append(f"{duration(lately.step_s)} a step")
-    if lately.data_wait_frac is not None:
-        parts.append(f"data wait {percent(lately.data_wait_frac)}")
+    if lately.shown_wait_frac is not None:
+        parts.append(f"data wait {percent(lately.shown_wait_frac)}")
     if lately.gpu_idle_frac is not None:
         parts.append(f"GPU idle {percent(lately.gpu_idle_frac)}")
     if report.status == "running":

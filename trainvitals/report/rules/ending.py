@@ -14,8 +14,14 @@ _PEER_ERROR = re.compile(
     r"|Connection (closed|reset) by (remote )?peer",
     re.IGNORECASE,
 )
-_HOST_OOM = re.compile(r"^\w*(?<!OutOf)MemoryError|DefaultCPUAllocator|Cannot allocate memory")
-_CUDA_OOM = re.compile(r"OutOfMemoryError|CUDA.{0,20}out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+_HOST_OOM = re.compile(
+    r"^\w*(?<!OutOf)MemoryError|DefaultCPUAllocator|Cannot allocate memory|HOST_ALLOCATION_FAILED"
+)
+_CUDA_OOM = re.compile(
+    r"OutOfMemoryError|(?i:\b(cuda|hip|mps|xpu|nccl)\b.{0,30}out of memory)|_ALLOC(ATION)?_FAILED"
+    r"|Failed to CUDA c?alloc|(cuda|hip)Error(MemoryAllocation|OutOfMemory)|OUT_OF_DEVICE_MEMORY"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|MPS.{0,40}Insufficient Memory"
+)
 _KILLED_WORKER = re.compile(r"DataLoader worker .*(Killed|exited unexpectedly)")
 _BEFORE_DEADLINE_S = 120.0  # `sbatch --signal` warns a minute or two early
 _AFTER_DEADLINE_S = 600.0

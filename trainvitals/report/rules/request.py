@@ -20,6 +20,15 @@ def _padded(value: float) -> int:
     return max(math.ceil(value * (1 + MARGIN_FRAC)), 1)
 
 
+def _ranks_on_gpus(history: History) -> Counter[str | None]:
+    """By host. With no NVML, as under ROCm, the batches still say where they ran."""
+    return Counter(
+        process.host
+        for process in history.main
+        if process.steps.last and (process.steps.last.device or "").startswith(("cuda", "xpu"))
+    )
+
+
 def next_request(
     history: History,
     hardware: Hardware,
@@ -47,6 +56,8 @@ def next_request(
             notes.append("GPU memory ran out, so the run does not show how much it needs.")
         elif peak:
             notes.append(f"Each GPU needs {_padded(peak / 1e9)} GB; the peak was {size(peak)}.")
+    elif not hardware.current_gpus and (unpolled := _ranks_on_gpus(history)):
+        options["gpus-per-node"] = max(unpolled.values())
 
     if (cpus := highest(node.cpus_used for node in nodes)) is not None:
         loader = history.main[0].loader if history.main else None
@@ -86,6 +97,8 @@ def paper_paragraph(
         subject = f"A model of {quantity(model.parameters)} parameters{weights} was trained"
     uses = [gpu.use() for gpu in hardware.current_gpus]
     kinds = Counter((use.name, use.memory_total_bytes) for use in uses)
+    if not uses and (unpolled := _ranks_on_gpus(history).total()):
+        kinds[None, None] = unpolled
     machines = [
         f"{count} x {one_line(name or 'GPU', 80)}" + (f" ({total / _GIB:.0f} GiB)" if total else "")
         for (name, total), count in kinds.items()

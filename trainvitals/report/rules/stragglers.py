@@ -158,6 +158,7 @@ def _slow_gpus(rows: Sequence[Sequence[Block]], processes: Sequence[ProcessAttem
     def is_the_gpu(index: int) -> bool:
         row, half_s = rows[index], fmean(on_gpu[index]) / 2
         queued = fmean(map(_optimizing, row)) > fmean(map(_launching_optimizer, row)) * _QUEUED
+        queued |= fmean(block.gpu.optimizer_queued / block.gpu.phased for block in row) > 0.5
         slow_host = not queued and fmean(on_host[index]) >= half_s
         waits = fmean(elsewhere[index]) <= -half_s  # for the others, as when clipping gradients
         has_more = shards[index] > median(shards[:index] + shards[index + 1 :]) * _LARGER_SHARD

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from trainvitals.report.aggregate.hardware import Memory, gpu_memory
+from trainvitals.report.aggregate.hardware import Gpu, Memory, gpu_memory
 from trainvitals.report.aggregate.history import ProcessAttempt
+from trainvitals.report.aggregate.series import Climb, steady_climb
 from trainvitals.report.rules.findings.gpus import gpu_name
 from trainvitals.report.rules.registry import Found, finding
 from trainvitals.report.rules.summary import RunSummary
 from trainvitals.report.units import duration, one_line, size
 
 _SMALLEST_CREEP_FRAC = 0.02
+_CACHE_FRAC = 0.75
 _URGENT_S = 3600.0
 
 Pool = tuple[str, Memory | None, ProcessAttempt]  # its name, and a process that uses it
@@ -36,9 +38,29 @@ def gpu_memory_creep(run: RunSummary) -> Found | None:
     for gpu in run.hardware.current_gpus:
         process, readings = max(gpu.observations, key=lambda observation: observation[1].span_s)
         memory = gpu_memory(process, readings)
-        if memory and memory.climb:
+        if memory and memory.climb and not _only_the_cache(run, gpu, memory.climb):
             pools.append((f"Memory on {gpu_name([gpu], run.hardware)}", memory, process))
     return _soonest_full(pools)
+
+
+def _only_the_cache(run: RunSummary, gpu: Gpu, climb: Climb) -> bool:
+    """PyTorch's cache may grow until the GPU is full, and is emptied when memory is needed."""
+    uuid, cache_per_s = gpu.readings[-1].last.uuid, 0.0
+    for process in run.history.main:
+        own = process.gpus.get(uuid or gpu.index)
+        index = own.last.index if own else None if process.gpus else gpu.index
+        if process.host == gpu.host and index is not None and index in process.allocators:
+            counts, since = process.allocators[index], process.steps.warm_since or process.began
+            reserved, *tensors = (
+                found.per_s if (found := steady_climb(series, since)) else 0.0
+                for series in (
+                    counts.reserved_bytes,
+                    counts.allocated_bytes,
+                    counts.peak_allocated_bytes,
+                )
+            )
+            cache_per_s += reserved - max(tensors)
+    return cache_per_s >= climb.per_s * _CACHE_FRAC
 
 
 def _seconds_left(memory: Memory | None, process: ProcessAttempt) -> float | None:
