@@ -20,6 +20,7 @@ _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.003, 0.009
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples fall in step with no loop, and need no RNG
 _SAMPLES_AT_FULL_RATE = 400
 _LONGEST_REST_S = 4.0
+_RESTFUL_FRAC = 0.1  # of the time so far, so that no sample stands for much over 1 % of it
 
 _usual_switch_s = sys.getswitchinterval()
 
@@ -41,6 +42,7 @@ class Sampler:
         self._rest = rest
         self._gc = GcLog()
         self._rested_s = 0.0
+        self._began = time.perf_counter()
 
     def burst(self, thread_id: int, context: Callable[[], Any] = tuple) -> Iterator[Sample]:
         """`context` is read at the same moment as the stack."""
@@ -62,9 +64,13 @@ class Sampler:
             if stack:
                 yield Sample(stack, seconds, collecting_s, seen)
 
-    def rest(self) -> None:
+    def rest(self, *, found_little: bool = False) -> None:
+        """Where the samples have `found_little`, it soon takes only a few."""
         burst_s = _BURST * (_SHORTEST_GAP_S + _LONGEST_GAP_S) / 2
-        seconds = min(burst_s * ((self.taken / _SAMPLES_AT_FULL_RATE) ** 2 - 1), _LONGEST_REST_S)
+        seconds = burst_s * ((self.taken / _SAMPLES_AT_FULL_RATE) ** 2 - 1)
+        if found_little and seconds > 0:
+            seconds = max(seconds, _RESTFUL_FRAC * (time.perf_counter() - self._began))
+        seconds = min(seconds, _LONGEST_REST_S)
         if seconds > 0:
             self._rest(seconds)
         self._rested_s = max(seconds, 0.0)

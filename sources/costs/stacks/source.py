@@ -15,6 +15,8 @@ from trainvitals.sources.costs.stacks.workers import WorkerSamples
 from trainvitals.sources.costs.totals import WARM_UP_BATCHES, Key, Totals
 
 _LONG_STEP_S, _LONG_STEP_FACTOR = 0.1, 3
+_LITTLE_FRAC = 0.04
+_MEMORY = 100  # samples, over which the share that found a cost is averaged
 _MOST_PENDING = 4096
 _CLOSING_S = 0.5
 
@@ -23,6 +25,7 @@ class StackSource(Probe):
     """Finds the lines that training waits for, in this process and in its loaders' workers.
 
     It samples the stack about 170 times a second at first, and twice a second in the long run.
+    It gets there within a minute if it finds nothing.
     """
 
     interval = 10.0
@@ -36,6 +39,7 @@ class StackSource(Probe):
         self._pending: list[tuple[Key, float]] = []
         self._batch: StepEvent | None = None
         self._recent_s: deque[float] = deque(maxlen=8)
+        self._found = 0.0
         self._workers = None
         self._thread = threading.Thread(target=self._main, name="trainvitals-stacks", daemon=True)
         if not run.is_launcher:
@@ -76,7 +80,7 @@ class StackSource(Probe):
                             return
                         self._add(sample)
                     self._read_workers()
-                    sampler.rest()
+                    sampler.rest(found_little=self._found < _LITTLE_FRAC)
         except Exception as error:
             run.warn(f"stopped sampling after {describe(error)}", fault=True)
 
@@ -84,6 +88,7 @@ class StackSource(Probe):
         stack = Stack(sample.stack)
         stage, activity = sample.context or (None, "other")
         key = stack.training(stage, activity, on_gpu=self._run.device is not None)
+        self._found += ((key is not None) - self._found) / _MEMORY
         with self._lock:
             self._count_pending()
             if key is not None and key.inside == "data_wait":

@@ -1,0 +1,188 @@
+"""Costs, from real training with one planted cause. Each cause is far larger than any noise."""
+
+import gc
+import inspect
+import time
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader
+
+import trainvitals
+from tests.readers import events
+from tests.toys import Toy, loader, trainer
+from trainvitals import Agent, VitalsMonitor
+
+STEPS, SLOW_S = 20, 0.04
+
+
+def costs():
+    found = trainvitals.load("run").report["costs"]
+    steady = [cost for cost in found if cost["cause"] != "startup"]
+    assert sum(cost["frac"] for cost in steady) <= 1 + 1e-9
+    return steady
+
+
+def cost_of(cause):
+    return next(cost for cost in costs() if cost["cause"] == cause)
+
+
+def place_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    line = first + next(number for number, source in enumerate(lines) if text in source)
+    return {"file": __file__, "line": line, "function": function.__name__}
+
+
+def read_shard():
+    time.sleep(SLOW_S)
+
+
+class Shards(torch.utils.data.Dataset):
+    def __len__(self):
+        return STEPS
+
+    def __getitem__(self, index):
+        read_shard()
+        return torch.ones(2)
+
+
+def loop(body, data=None, config=None, steps=STEPS):
+    with Agent(config, dir="run") as agent:
+        for step, _ in enumerate(agent.steps(data or [torch.ones(2)] * steps)):
+            body(step)
+
+
+@pytest.mark.parametrize("workers", [None, "fork", "spawn"])
+def test_a_slow_loader_is_traced_to_the_users_line_in_any_process(workers):
+    data = DataLoader(Shards(), num_workers=bool(workers), multiprocessing_context=workers)
+    loop(lambda step: None, data)
+    assert costs()[0]["cause"] == "loader"
+    assert costs()[0]["where"] == place_of(read_shard, "sleep")
+
+
+def test_without_the_sampler_a_cost_has_no_place():
+    loop(lambda step: None, DataLoader(Shards()), {"sources": {"batch": None}})
+    assert (costs()[0]["cause"], costs()[0]["where"]) == ("loader", None)
+
+
+def test_a_validation_loader_has_its_own_cost_and_advice():
+    with Agent(dir="run") as agent:
+        for _ in agent.steps([torch.ones(2)] * STEPS):
+            pass
+        for _ in agent.steps(DataLoader(Shards()), "val"):
+            pass
+    found = cost_of("validation_loader")
+    assert found["where"] == place_of(read_shard, "sleep")
+    assert "validation loader" in found["action"]
+    assert found["seconds"] >= STEPS * SLOW_S * 0.9
+
+
+def test_the_users_own_code_is_named_and_torchs_operators_are_not():
+    def step_with_both(step):
+        until = time.perf_counter() + SLOW_S
+        while time.perf_counter() < until:
+            matrix @ matrix
+        read_shard()
+
+    matrix = torch.ones(400, 400)
+    loop(step_with_both)
+    [found] = [cost for cost in costs() if cost["cause"] == "user_code" and cost["frac"] > 0.2]
+    assert found["where"] == place_of(read_shard, "sleep")
+    assert found["frac"] < 0.75
+
+
+class Uploader(L.Callback):
+    def on_train_batch_end(self, *_):
+        read_shard()
+
+
+class RemoteLogger(CSVLogger):
+    def log_metrics(self, metrics, step=None):
+        time.sleep(SLOW_S / 2)
+
+
+def test_callbacks_and_loggers_are_timed_by_name_and_no_second_is_counted_twice():
+    logger = RemoteLogger("logs")
+    options = {"logger": logger, "log_every_n_steps": 1}
+    trainer(Uploader(), VitalsMonitor(dir="run"), **options).fit(Toy(), loader(STEPS))
+    by_name = {cost["detail"]: cost for cost in costs() if cost["cause"] == "callback"}
+    upload, log = by_name["Uploader.on_train_batch_end"], by_name["RemoteLogger.log_metrics"]
+    assert upload["where"] == place_of(Uploader.on_train_batch_end, "def ")
+    assert upload["seconds"] >= (STEPS - 4) * SLOW_S
+    assert log["seconds"] >= (STEPS - 4) * SLOW_S / 2
+    assert not any(cost["cause"] == "user_code" and cost["frac"] > 0.1 for cost in costs())
+    assert not {"log_metrics", "save"} & vars(logger).keys()
+
+
+def test_a_checkpoint_is_not_the_cost_of_the_callback_that_saves_it():
+    class SlowToSave(Toy):
+        def state_dict(self, *args, **kwargs):
+            time.sleep(5 * SLOW_S)
+            return super().state_dict(*args, **kwargs)
+
+    saver = ModelCheckpoint("saved", every_n_train_steps=4)
+    runner = trainer(saver, VitalsMonitor(dir="run"), enable_checkpointing=True)
+    runner.fit(SlowToSave(), loader(STEPS))
+    assert costs()[0]["cause"] == "checkpoint"
+    assert not any(cost["cause"] == "callback" and cost["frac"] > 0.2 for cost in costs())
+
+
+def test_collections_are_counted_and_timed_as_a_stopwatch_has_them():
+    def collect(step):
+        began = time.perf_counter()
+        gc.collect()
+        seconds.append(time.perf_counter() - began)
+
+    seconds, callbacks = [], list(gc.callbacks)
+    loop(collect, steps=7)
+    found = cost_of("gc")
+    assert found["seconds"] == pytest.approx(sum(seconds[3:]), rel=0.2)
+    assert "gc.freeze()" in found["action"]
+    assert gc.callbacks == callbacks
+
+
+def test_a_recompilation_has_its_function_and_its_reason():
+    def scale(values, label):
+        return values * len(label)
+
+    def body(step):
+        compiled(torch.ones(2), "x" * (step // 4))
+        time.sleep(0.02)
+
+    compiled = torch.compile(scale, backend="eager")
+    loop(body)
+    found = cost_of("recompile")
+    assert found["where"] == place_of(scale, "def ")
+    assert found["detail"].startswith("4 compilations")
+    assert "label" in found["action"]
+
+
+def test_a_long_step_inside_torch_is_a_pause_and_names_the_line_that_started_it():
+    def evaluate():
+        until = time.perf_counter() + 1.5
+        while time.perf_counter() < until:
+            torch.nn.functional.linear(matrix, matrix)
+
+    matrix = torch.ones(500, 500)
+    loop(lambda step: evaluate() if step == 20 else matrix @ matrix, steps=40)
+    found = cost_of("pause")
+    assert found["where"] == place_of(evaluate, "linear")
+    assert found["seconds"] > 1
+
+
+def test_beside_workers_that_set_the_pace_a_quicker_step_gains_nothing():
+    loop(lambda step: time.sleep(SLOW_S / 3), DataLoader(Shards(), num_workers=1))
+    assert cost_of("user_code")["speedup_if_fixed"] == 1 < cost_of("loader")["speedup_if_fixed"]
+
+
+def test_a_modules_hyperparameters_are_recorded():
+    class Wide(Toy):
+        def __init__(self, width=3):
+            super().__init__()
+            self.save_hyperparameters()
+
+    trainer(VitalsMonitor(dir="run")).fit(Wide(), loader(2))
+    assert events("run", "hyperparameters")[0]["values"] == {"width": 3}
