@@ -31,3 +31,8 @@ def automatically(stop: Callable[[], None]) -> Iterator[None]:
     finally:
         _automatic = False
     _stop_automatic.append(stop)
+
+
+def forget(stop: Callable[[], None]) -> None:
+    """For an automatic agent that has closed by itself."""
+    _stop_automatic[:] = [other for other in _stop_automatic if other is not stop]

@@ -18,6 +18,7 @@ _HOMES = {
     "GpuEvent": "pipeline.events",
     "HealthEvent": "pipeline.events",
     "HostEvent": "pipeline.events",
+    "HuggingFaceMonitor": "integrations.huggingface.monitor",
     "HyperparametersEvent": "pipeline.events",
     "LoadedRun": "report.loaded",
     "LoaderEvent": "pipeline.events",
@@ -48,6 +49,7 @@ __all__ = [
     "GpuEvent",
     "HealthEvent",
     "HostEvent",
+    "HuggingFaceMonitor",
     "HyperparametersEvent",
     "LoadedRun",
     "LoaderEvent",
@@ -70,6 +72,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from trainvitals.agent import Agent
+    from trainvitals.integrations.huggingface.monitor import HuggingFaceMonitor
     from trainvitals.integrations.lightning.monitor import VitalsMonitor
     from trainvitals.logger.csv_logger import VitalsLogger
     from trainvitals.pipeline.events import (

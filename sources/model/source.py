@@ -4,12 +4,15 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, time
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from trainvitals.pipeline.events import ModelEvent, Phase, StepEvent
 from trainvitals.pipeline.faults import describe
 from trainvitals.pipeline.plugins import Probe, Run
+from trainvitals.sources.model.flops.meter import FlopsMeter
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -51,9 +54,25 @@ def get_model_size_mb(model: "Module") -> float:
 
 
 class ModelSource(Probe):
-    """A probe of the model's size: as it starts, after its first step, and whenever it changes."""
+    """A probe of the model's size: as it starts, after its first step, and whenever it changes.
 
-    def __init__(self) -> None:
+    It also finds what MFU needs. `flops_per_token` or `flops_per_sample`, for the forward and
+    backward passes together, replaces its count. `peak_flops` is one device's FLOPs a second.
+    """
+
+    def __init__(
+        self,
+        flops_per_token: float | None = None,
+        flops_per_sample: float | None = None,
+        peak_flops: float | None = None,
+    ) -> None:
+        self._flops = FlopsMeter(
+            flops_per_token=flops_per_token,
+            flops_per_sample=flops_per_sample,
+            peak_flops=peak_flops,
+        )
+        self._published_flops: dict[str, Any] = {}
+        self._latest: ModelEvent | None = None
         self._run = Run(dir=Path())
         self._watched: weakref.WeakKeyDictionary[Module, _Watched] = weakref.WeakKeyDictionary()
         self._due: list[weakref.ref[Module]] = []
@@ -77,9 +96,22 @@ class ModelSource(Probe):
         self._batches += 1
         if not self._due and (batch.batch == 0 or perf_counter() >= self._look_at):
             self._due = self._watched.keyrefs()
-        return bool(self._due)
+        return (bool(self._watched) and self._flops.wants()) or bool(self._due)
 
     def read(self, batch: StepEvent, phase: Phase) -> ModelEvent | None:
+        if phase == "start" and (model := next(iter(self._watched), None)) is not None:
+            self._flops.begin(model, self._run)
+        elif phase == "end":
+            self._flops.end(batch)
+        event = self._look(phase)
+        if event is None and self._latest and self._flops.figures != self._published_flops:
+            return self._with_flops(replace(self._latest, time=time(), step=None))
+        return event
+
+    def abandon(self, batch: StepEvent) -> None:
+        self._flops.cancel()
+
+    def _look(self, phase: Phase) -> ModelEvent | None:
         """Looks at one model that is due, once it has taken a step."""
         model = self._due[0]() if self._due and phase in ("optimizer", "end") else None
         if model is None:
@@ -109,7 +141,12 @@ class ModelSource(Probe):
         survey = Survey(model, optimizers, stepped=stepped)
         for part, error in survey.failures:
             self._run.warn(f"no size for the {part}: {describe(error)}", key=part)
-        return survey.event
+        return self._with_flops(survey.event)
+
+    def _with_flops(self, event: ModelEvent) -> ModelEvent:
+        self._published_flops = dict(self._flops.figures)
+        self._latest = replace(event, **self._published_flops)
+        return self._latest
 
 
 @dataclass

@@ -21,6 +21,10 @@ def batch_size(batch: Any, expected: int | None = None) -> tuple[int | None, int
             if inputs and targets and len(inputs) != len(targets) and inputs[0] == targets[0]:
                 fits = not expected or inputs[0] <= expected
                 return (inputs[0] or None) if fits else None, math.prod(inputs)
+        if type(batch) is dict and batch:  # the usual tokenizer's batch
+            shape = getattr(next(iter(batch.values())), "shape", ())
+            if shape and shape[0] == expected:
+                return expected, int(math.prod(shape))
         if graphs := getattr(batch, "num_graphs", None):  # PyTorch Geometric joins its samples
             return int(graphs), None
         counts: list[int] = []

@@ -18,7 +18,7 @@ def tokens_in(data: Any) -> tuple[Any, int | None]:
     """The real tokens of a tokenizer's batch, perhaps as a tensor, and its positions if padded."""
     if type(data) in (tuple, list) and data:  # inputs and targets
         data = data[0]
-    if not isinstance(data, Mapping):
+    if type(data) is not dict and not isinstance(data, Mapping):
         return None, None
     shape = getattr(data.get("input_ids"), "shape", None)
     mask = data.get("attention_mask")
@@ -48,6 +48,9 @@ class TokenCounts:
             tokens, positions = tokens_in(data)
             if tokens is None:
                 return None, None
+        if positions is not None and padding is None and getattr(tokens, "is_cpu", False):
+            real = tokens.item()
+            return real, positions - real
         if not (_on_device(tokens) or _on_device(padding)):
             return _settled(tokens, padding, positions)
         if not capturing_graph():

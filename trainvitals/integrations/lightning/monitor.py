@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainvitals import Agent, TrainerInfo
+from trainvitals import Agent, ConfigError, TrainerInfo
 from trainvitals.integrations.lightning.follower import TrainerFollower
 from trainvitals.integrations.lightning.packages import lightning_classes
 
@@ -153,6 +153,15 @@ class VitalsMonitor(_Hooks):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end_call(exception)
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Only a Hugging Face Trainer calls this."""
+        raise ConfigError(
+            "VitalsMonitor is for Lightning; give a Hugging Face Trainer "
+            "trainvitals.HuggingFaceMonitor()"
+        )
+
+    on_train_begin = on_init_end
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts afresh, and reads its configuration again: a plugin may not pickle."""

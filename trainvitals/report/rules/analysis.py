@@ -15,6 +15,7 @@ from trainvitals.report.aggregate.pace import Pace
 from trainvitals.report.aggregate.readings import summed
 from trainvitals.report.aggregate.step_ledger import Block
 from trainvitals.report.aggregate.time_table import time_spent
+from trainvitals.report.aggregate.work_rate import model_flops_use, padding_frac, tokens_per_s
 from trainvitals.report.read.locate import find_run
 from trainvitals.report.read.reader import OnProgress, read_history
 from trainvitals.report.results import ModelSize, RankSummary, Report
@@ -39,6 +40,7 @@ def analyse(history: History) -> Report:
     straggler = judgement.straggler
     dropped = dropped_by_sink(history)
     advised_workers = judgement.advised_num_workers
+    mfu = model_flops_use(history.main, pace)
     return Report(
         dir=str(history.root),
         status=ending.status,
@@ -81,6 +83,10 @@ def analyse(history: History) -> Report:
         paper_paragraph=paper_paragraph(history, hardware, model, time.wall_s),
         problems=history.problems,
         costs=all_costs(run),
+        tokens_per_s=tokens_per_s(pace),
+        padding_frac=padding_frac(pace),
+        mfu=mfu.frac,
+        mfu_note=mfu.note,
         hyperparameters=_hyperparameters(history),
     )
 

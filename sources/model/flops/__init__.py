@@ -1,0 +1,1 @@
+"""A model's FLOPs and its device's peak, which together give MFU."""

@@ -1,0 +1,336 @@
+"""Training scripts that know nothing of trainvitals. Each runs in a fork, to import torch once.
+
+A script returns what must be the same with and without `trainvitals run`.
+"""
+
+import copy
+import gc
+import hashlib
+import io
+import json
+import multiprocessing
+import os
+import pickle
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch._dynamo.testing
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+SCRIPTS = {}
+DELAY_S = 0.02
+
+
+def script(function):
+    SCRIPTS[function.__name__] = function
+    return function
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 16), nn.Dropout(), nn.Linear(16, 1))
+
+
+class Wrapped(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+def trainee():
+    model = network()
+    return model, torch.optim.Adam(model.parameters())
+
+
+class Slow(TensorDataset):
+    def __getitems__(self, indices):
+        time.sleep(DELAY_S)
+        return [self[index] for index in indices]
+
+
+def loader(samples=24, kind=TensorDataset, **options):
+    data = kind(torch.randn(samples, 8), torch.randn(samples, 1))
+    return DataLoader(data, batch_size=4, shuffle=True, **options)
+
+
+def step(model, optimizer, x, y):
+    optimizer.zero_grad()
+    nn.functional.mse_loss(model(x), y).backward()
+    optimizer.step()
+
+
+def fit(model, optimizer, batches):
+    for x, y in batches:
+        step(model, optimizer, x, y)
+    return model
+
+
+@torch.no_grad()
+def evaluate(model, batches):
+    model.eval()
+    for x, _ in batches:
+        model(x)
+    model.train()
+
+
+@script
+def epochs():
+    model, optimizer = trainee()
+    training = loader(22, num_workers=1, multiprocessing_context="fork")
+    for _ in range(2):
+        fit(model, optimizer, training)
+        evaluate(model, loader(8, Slow))
+        torch.save(model.state_dict(), "epochs.pt")
+    return model
+
+
+@script
+def slow_loader():
+    return fit(*trainee(), loader(kind=Slow))
+
+
+@script
+def evaluation_after_the_fetch():
+    model, optimizer = trainee()
+    for index, (x, y) in enumerate(loader()):
+        if index == 3:
+            evaluate(model, loader(8, Slow))
+        if index == 5:
+            break
+        step(model, optimizer, x, y)
+    return model
+
+
+@script
+def accumulation():
+    model, optimizer = trainee()
+    for index, (x, y) in enumerate(loader(48)):
+        nn.functional.mse_loss(model(x), y).backward()
+        if index % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
+@script
+def no_loader():
+    model, optimizer = trainee()
+    fit(model, optimizer, [(torch.randn(5, 8), torch.randn(5, 1)) for _ in range(6)])
+    evaluate(model, [(torch.randn(7, 8), None)])
+    return model
+
+
+@script
+def teacher():
+    model, optimizer = trainee()
+    for x, y in loader():  # which is gone once it has made its iterator
+        time.sleep(DELAY_S)  # a frozen model makes the targets
+        step(model, optimizer, x, y)
+    return model
+
+
+@script
+def bare_tensors():
+    weight = torch.zeros(8, 1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for _ in range(6):
+        time.sleep(DELAY_S)
+        step(lambda x: x @ weight, optimizer, torch.randn(4, 8), torch.randn(4, 1))
+    return weight.tolist()
+
+
+@script
+def gan():
+    generator, critic = nn.Linear(8, 8), network()
+    optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, generator)]
+    for x, y in loader():
+        step(critic, optimizers[0], generator(x).detach(), y)
+        step(critic, optimizers[1], generator(x), y)
+    return nn.ModuleList([generator, critic])
+
+
+@script
+def lbfgs():
+    model = network()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+    for x, y in loader():
+
+        def closure(x=x, y=y):
+            optimizer.zero_grad()
+            (loss := nn.functional.mse_loss(model(x), y)).backward()
+            return loss
+
+        optimizer.step(closure)
+    return model
+
+
+@script
+def accelerate():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, optimizer, training = accelerator.prepare(*trainee(), loader(kind=Slow))
+    for _ in range(2):
+        for x, y in training:
+            with accelerator.accumulate(model):
+                accelerator.backward(nn.functional.mse_loss(model(x), y))
+                optimizer.step()
+                optimizer.zero_grad()
+    return model
+
+
+@script
+def fabric():
+    from lightning.fabric import Fabric
+
+    fabric = Fabric(accelerator="cpu")
+    model, optimizer = fabric.setup(*trainee())
+    for x, y in fabric.setup_dataloaders(loader(kind=Slow)):
+        optimizer.zero_grad()
+        fabric.backward(nn.functional.mse_loss(model(x), y))
+        optimizer.step()
+    return model
+
+
+def compiling(how):
+    model, optimizer = trainee()
+    counter = torch._dynamo.testing.CompileCounter()
+    how(model, optimizer, counter)
+    return counter.frame_count, counter.op_count, digest(model)
+
+
+@script
+def compiled_model():
+    return compiling(lambda m, o, c: fit(torch.compile(m, backend=c, fullgraph=True), o, loader()))
+
+
+@script
+def compiled_in_place():
+    def train(model, optimizer, counter):
+        own = Wrapped(model)
+        own.compile(backend=counter, fullgraph=True)
+        fit(own, optimizer, loader())
+
+    return compiling(train)
+
+
+@script
+def compiled_loss():
+    def train(model, optimizer, counter):
+        loss = torch.compile(lambda x: model(x).sum(), backend=counter, fullgraph=True)
+        for x, _ in loader():
+            loss(x).backward()
+            optimizer.step()
+
+    return compiling(train)
+
+
+@script
+def compiled_step():
+    def train(model, optimizer, counter):
+        compiled = torch.compile(step, backend=counter)
+        for x, y in loader():
+            compiled(model, optimizer, x, y)
+
+    return compiling(train)
+
+
+@script
+def copies():
+    model, optimizer = trainee()
+    fit(model, optimizer, loader())
+    torch.save(model, saved := io.BytesIO())
+    assert b"trainvitals" not in saved.getvalue()
+    assert pickle.loads(pickle.dumps(torch.save)) is torch.save
+    twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    twins.append(model._replicate_for_data_parallel())
+    twins[-1]._modules = dict(twins[0]._modules)
+    exported = torch.export.export(model.eval(), (torch.ones(2, 8),)).module()
+    scripted = [torch.jit.script(model)] if hasattr(torch.jit, "script") else []
+    outputs = [each(torch.ones(2, 8)).tolist() for each in (exported, *scripted)]
+    for parameter in model.parameters():
+        parameter.data = torch.zeros_like(parameter)  # a twin that called `model` would now give 0
+    with torch.no_grad():
+        return outputs + [twin.eval()(torch.ones(2, 8)).tolist() for twin in twins]
+
+
+@script
+def frozen_collector():
+    model, optimizer = trainee()
+    gc.freeze()
+    return fit(model, optimizer, loader())
+
+
+@script
+def resumed():
+    model, optimizer = trainee()
+    for parameter in model.parameters():
+        averages = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[parameter] = {"step": torch.tensor(100.0), **averages}
+    return fit(model, optimizer, loader())
+
+
+@script
+def sweep():
+    return [digest(fit(*trainee(), loader(samples))) for samples in (8, 12, 16)]
+
+
+@script
+def sweep_on_threads():
+    for samples in (8, 12):
+        thread = threading.Thread(target=fit, args=(*trainee(), loader(samples)))
+        thread.start()
+        thread.join()
+
+
+@script
+def new_optimizer_for_the_same_model():
+    model = network()
+    for rate in (0.1, 0.01):
+        fit(model, torch.optim.SGD(model.parameters(), rate), loader())
+    return model
+
+
+@script
+def own_agent():
+    from trainvitals import Agent
+
+    model, optimizer = trainee()
+    with Agent(dir=os.environ.get("TRAINVITALS_DIR", "unwatched")) as agent:
+        return fit(model, optimizer, agent.steps(loader()))
+
+
+@script
+def helper():
+    evaluate(network(), loader())
+
+
+def digest(result):
+    if not isinstance(result, nn.Module):
+        return result
+    tensors = [*result.state_dict().values(), torch.get_rng_state()]
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+
+
+def run_one(name, results):
+    if "TRAINVITALS_DIR" in os.environ:
+        os.environ["TRAINVITALS_DIR"] = os.path.abspath(name)
+    torch.manual_seed(0)
+    Path(results, f"{name}.json").write_text(json.dumps(digest(SCRIPTS[name]())))
+
+
+if __name__ == "__main__":
+    import accelerate as _accelerate  # noqa: F401
+    import lightning.fabric  # noqa: F401
+
+    Path(sys.argv[1]).mkdir()
+    for name in sys.argv[2:] or SCRIPTS:
+        fork = multiprocessing.get_context("fork").Process(target=run_one, args=(name, sys.argv[1]))
+        fork.start()
+        fork.join()

@@ -1,0 +1,124 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.autoload.scripts import DELAY_S, SCRIPTS
+from tests.processes import TRAINVITALS, run
+from tests.readers import events
+
+COMPILED = [name for name in SCRIPTS if name.startswith("compiled")]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Has a run for each script, and each one's result with and without `trainvitals run`."""
+    folder = tmp_path_factory.mktemp("scripts")
+    command = [sys.executable, Path(__file__).with_name("scripts.py")]
+    run([*command, "alone"], cwd=folder)
+    _, errors = run([*TRAINVITALS, "run", "--", *command, "watched"], cwd=folder)
+    (folder / "errors.txt").write_text(errors)
+    return folder
+
+
+def batches(run_dir, *fields, stage="train"):
+    found = events(run_dir, "step", stage=stage)
+    return [tuple(map(e.get, fields)) if fields[1:] else e.get(fields[0]) for e in found]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_weights_random_draws_and_compilations_are_the_same_as_without_run(folder, name):
+    alone, watched = (folder / side / f"{name}.json" for side in ("alone", "watched"))
+    assert watched.exists(), (folder / "errors.txt").read_text()
+    assert watched.read_text() == alone.read_text()
+
+
+def test_no_script_meets_a_fault(folder):
+    errors = (folder / "errors.txt").read_text()
+    assert "training goes on" not in errors
+    assert "Traceback" not in errors
+
+
+def test_epochs_evaluation_and_checkpoints_are_told_apart(folder):
+    run_dir = folder / "epochs"
+    assert batches(run_dir, "step", "epoch") == [(n, n // 6) for n in range(12)]
+    assert batches(run_dir, "samples")[1:] == [4, 4, 4, 4, 2, 4, 4, 4, 4, 4, 2]
+    assert batches(run_dir, "samples", stage="val") == [4] * 4
+    assert min(batches(run_dir, "data_wait_s", stage="val")) >= DELAY_S
+    phases = batches(run_dir, "data_wait_s", "forward_s", "backward_s", "optimizer_s")
+    assert all(map(all, phases[1:]))
+    assert [n for n, saved_s in enumerate(batches(run_dir, "checkpoint_s")) if saved_s] == [6]
+    assert events(run_dir, "loader", stage="train", workers=1, batch_size=4)
+    assert events(run_dir, "model")[-1]["parameters"] == 161
+    assert events(run_dir, "run", status="completed")
+
+
+@pytest.mark.parametrize("name", ["slow_loader", "fabric"])
+def test_a_fetch_is_data_wait(folder, name):
+    assert batches(folder / name, "step", "samples")[1:] == [(n, 4) for n in range(1, 6)]
+    assert min(batches(folder / name, "data_wait_s")[1:]) >= DELAY_S
+
+
+def test_accelerates_reading_ahead_loses_no_batch_and_no_wait(folder):
+    found = batches(folder / "accelerate", "step", "samples", "data_wait_s", "epoch")[-6:]
+    assert [(step, samples) for step, samples, *_ in found] == [(n // 2, 4) for n in range(6, 12)]
+    assert sum(wait_s for *_, wait_s, _ in found) >= 6 * DELAY_S
+    assert {epoch for *_, epoch in found} == {1}
+
+
+def test_a_fetched_batch_that_is_not_trained_on_is_no_batch(folder):
+    run_dir = folder / "evaluation_after_the_fetch"
+    assert batches(run_dir, "step") == list(range(5))
+    assert batches(run_dir, "samples")[1:] == [4] * 4
+    assert [wait_s >= DELAY_S for wait_s in batches(run_dir, "data_wait_s", stage="val")] == [1, 1]
+
+
+def test_each_micro_batch_is_a_batch_of_its_step(folder):
+    assert batches(folder / "accumulation", "step", "samples")[1:] == [(1, 4)] * 4 + [(2, 4)] * 4
+
+
+def test_without_a_loader_the_wait_is_absent_and_the_models_input_gives_the_size(folder):
+    assert batches(folder / "no_loader", "samples", "data_wait_s")[1:] == [(5, None)] * 5
+    assert batches(folder / "no_loader", "samples", stage="val") == [7]
+
+
+@pytest.mark.parametrize("name", ["teacher", "bare_tensors"])
+def test_work_before_the_forward_pass_is_compute(folder, name):
+    assert batches(folder / name, "step") == list(range(6))
+    assert min(batches(folder / name, "compute_s")[2:]) >= DELAY_S
+
+
+@pytest.mark.parametrize("name", ["gan", "lbfgs", "frozen_collector", *COMPILED])
+def test_each_fetched_batch_is_one_step(folder, name):
+    assert batches(folder / name, "step") == list(range(6))
+    assert batches(folder / name, "samples")[2:] == [4] * 4
+    assert events(folder / name, "model")
+    assert not list((folder / name).glob("trial_*"))
+
+
+def test_a_loader_that_the_script_does_not_keep_is_described(folder):
+    assert events(folder / "teacher", "loader", workers=0, batch_size=4)
+
+
+def test_a_resumed_optimizer_continues_the_count_of_steps(folder):
+    assert batches(folder / "resumed", "step") == list(range(100, 106))
+
+
+@pytest.mark.parametrize(("name", "steps"), [("sweep", [2, 3, 4]), ("sweep_on_threads", [2, 3])])
+def test_each_trial_of_a_sweep_is_a_run(folder, name, steps):
+    trials = [folder / name, *sorted((folder / name).glob("trial_*"))]
+    assert [batches(trial, "step") for trial in trials] == [list(range(n)) for n in steps]
+    assert all(events(trial, "run", status="completed") for trial in trials)
+
+
+def test_a_new_optimizer_for_the_same_model_is_no_new_trial(folder):
+    assert batches(folder / "new_optimizer_for_the_same_model", "step") == list(range(12))
+
+
+def test_the_scripts_own_agent_takes_over(folder):
+    assert batches(folder / "own_agent", "step", "attempt") == [(n, 0) for n in range(6)]
+    assert not list((folder / "own_agent").glob("trial_*"))
+
+
+def test_a_process_that_never_trains_is_not_recorded(folder):
+    assert not (folder / "helper").exists()

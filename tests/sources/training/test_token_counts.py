@@ -1,0 +1,59 @@
+import time
+
+import pytest
+import torch
+
+import trainvitals
+from tests.readers import events
+from tests.sources.training.simulated_stream import GpuScalar, Stream
+from trainvitals import Agent
+
+IDS = torch.ones(2, 5, dtype=torch.long)
+MASK = torch.tensor([[1, 1, 1, 0, 0], [1, 1, 1, 1, 0]])
+
+
+def counts():
+    return [(step.get("tokens"), step.get("padding")) for step in events("run", "step")]
+
+
+@pytest.mark.parametrize(
+    ("data", "given", "expected"),
+    [
+        ({"input_ids": IDS, "attention_mask": MASK}, {}, (7, 3)),
+        (({"input_ids": IDS, "attention_mask": MASK.float()}, IDS), {}, (7, 3)),
+        ({"input_ids": IDS}, {}, (10, None)),
+        ({"input_ids": IDS, "attention_mask": torch.ones(2, 1, 5, 5)}, {}, (None, None)),
+        ({"input_values": IDS, "attention_mask": MASK}, {}, (None, None)),
+        (IDS, {}, (None, None)),
+        (IDS, {"tokens": MASK.sum(), "padding": 3}, (7, 3)),
+        ({"input_ids": IDS, "attention_mask": MASK}, {"tokens": 4}, (4, None)),
+    ],
+)
+def test_tokens_come_from_the_mask_or_the_users_count_or_are_absent(data, given, expected):
+    with Agent(dir="run") as agent, agent.recorder.batch(data, **given):
+        pass
+    assert counts() == [expected]
+
+
+def test_a_count_on_the_gpu_is_read_only_once_it_has_arrived(monkeypatch):
+    stream = Stream(monkeypatch)
+    with Agent("minimal", dir="run") as agent:
+        for tokens in (5, 6, 7):
+            stream.launch(1.0)
+            with agent.recorder.batch(tokens=GpuScalar(stream, tokens), padding=8 - tokens):
+                pass
+        assert stream.host_time < 1  # nothing waited for the GPU
+        stream.host_catches_up()
+    assert counts() == [(5, 3), (6, 2), (7, 1)]
+
+
+@pytest.mark.parametrize(("padding", "found"), [(10, False), (75, True)])
+def test_heavy_padding_is_a_finding_with_what_grouping_would_gain(padding, found):
+    with Agent(dir="run") as agent:
+        for _ in range(25):
+            with agent.recorder.batch(tokens=100 - padding, padding=padding):
+                time.sleep(0.02)
+    report = trainvitals.load("run").report
+    assert report["padding_frac"] == padding / 100
+    gains = [f["evidence"] for f in report["findings"] if f["code"] == "heavy_padding"]
+    assert [1.5 < gain["speedup_if_grouped"] <= 4 for gain in gains] == [True] * found

@@ -1,0 +1,1 @@
+"""The folder that `trainvitals run` puts first on a command's PYTHONPATH."""
