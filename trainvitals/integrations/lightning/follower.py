@@ -24,8 +24,8 @@ _BASES = (
     *lightning_classes("callbacks", "Callback"),
     *lightning_classes("core", "LightningModule"),
 )
-# Hooks that belong to a batch's own transfer, and the steps themselves, are not callbacks.
-_TIMED_HOOK = re.compile(r"on_(?!\w+_batch_transfer)\w+|optimizer_zero_grad")
+# The steps themselves are no callbacks, and nor are the hooks of a transfer or a checkpoint.
+_TIMED_HOOK = re.compile(r"on_(?!\w+_batch_transfer|save_checkpoint)\w+|optimizer_zero_grad")
 _LOGGER_METHODS = ("log_metrics", "save")
 
 

@@ -41,14 +41,18 @@ class _Span:
         return self._inner.__exit__(*details)
 
 
-def _bare_span(name: str, actions: Actions | None) -> object:
+class _BareSpan:
     """A span with no profiler inside. Without actions, entering and leaving it run no Python."""
-    enter: Callable[[], object] = name.__str__
-    leave: Callable[..., object] = "".format  # takes anything, and gives a false value
-    if actions is not None:
-        enter, after = actions
-        leave = leave if after is nothing else lambda *_: after() and None
-    return type("Span", (), {"__enter__": staticmethod(enter), "__exit__": staticmethod(leave)})()
+
+    __slots__ = ("__enter__", "__exit__")  # one class for all, which Python's caches know
+
+    def __init__(self, name: str, actions: Actions | None) -> None:
+        self.__enter__: Action = name.__str__
+        self.__exit__: Callable[..., object] = "".format  # takes anything, and gives a false value
+        if actions is not None:
+            self.__enter__, after = actions
+            if after is not nothing:
+                self.__exit__ = lambda *_: after() and None
 
 
 class ProfilerTap:
@@ -67,7 +71,7 @@ class ProfilerTap:
         # one object for each span pays for much of our work.
         @functools.lru_cache(_MOST_NAMES)
         def reused_span(action_name: str, *args: Any, **kwargs: Any) -> Any:
-            return _bare_span(action_name, actions(action_name))
+            return _BareSpan(action_name, actions(action_name))
 
         inert = type(inner) in _DO_NOTHING and not {"profile", "start", "stop"} & vars(inner).keys()
 
