@@ -1,4 +1,5 @@
 import os
+import re
 
 from tests.processes import TRAINVITALS, run
 from tests.readers import events, scalars
@@ -8,6 +9,7 @@ def test_the_demo_learns_compares_two_runs_and_invents_no_gpu():
     os.makedirs("shown/starved")
     output, _ = run([*TRAINVITALS, "demo", "--dir", "shown"], env={"CUDA_VISIBLE_DEVICES": ""})
     assert "num_workers=" in output
+    assert re.search(r"digits\.py:\d+ in\s+distort", output)
     assert "trainvitals compare" in output
     assert "tensorboard --logdir" in output
     assert events("shown/starved-2", "loader", stage="train")[0]["workers"] == 0

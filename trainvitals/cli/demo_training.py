@@ -12,15 +12,24 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-from trainvitals.integrations.lightning.monitor import VitalsMonitor
+from trainvitals import VitalsMonitor
 
 _SIDE = 28
-_FINER = 3  # distorted at this many times the size, for smooth strokes
+_FINER = 4  # distorted at this many times the size, for smooth strokes
 _HELD_OUT = 256
 _BATCH_SIZE = 32
 _EPOCHS = 4
 
 Sample = tuple[torch.Tensor, torch.Tensor]
+
+
+def distort(image: torch.Tensor) -> torch.Tensor:
+    """Tilts and bends an image at random."""
+    pose = torch.eye(2, 3)[None] + 0.08 * torch.randn(1, 2, 3)
+    grid = functional.affine_grid(pose, list(image.shape), align_corners=False)
+    wobble = functional.interpolate(torch.randn(1, 2, 4, 4), _FINER * _SIDE, mode="bilinear")
+    grid += 0.05 * wobble.permute(0, 2, 3, 1)
+    return functional.grid_sample(image, grid, mode="bicubic", align_corners=False)
 
 
 class Digits(Dataset[Sample]):
@@ -38,13 +47,9 @@ class Digits(Dataset[Sample]):
         return len(self._digits)
 
     def __getitem__(self, index: int) -> Sample:
-        image = functional.interpolate(self._images[index], size=_FINER * _SIDE, mode="bicubic")
+        image = functional.interpolate(self._images[index], size=_FINER * _SIDE, mode="bilinear")
         if self._distort:
-            pose = torch.eye(2, 3)[None] + 0.08 * torch.randn(1, 2, 3)
-            grid = functional.affine_grid(pose, list(image.shape), align_corners=False)
-            wobble = functional.interpolate(torch.randn(1, 2, 4, 4), _FINER * _SIDE, mode="bicubic")
-            grid += 0.05 * wobble.permute(0, 2, 3, 1)
-            image = functional.grid_sample(image, grid, mode="bicubic", align_corners=False)
+            image = distort(image)
         return functional.avg_pool2d(image, _FINER)[0], self._digits[index]
 
 
