@@ -1,25 +1,85 @@
-"""`trainvitals compare`: runs side by side."""
+"""`trainvitals compare`: runs side by side, a sweep as a table, and a gate for CI."""
 
 import argparse
+import math
+from pathlib import Path
 
-from trainvitals.pipeline.faults import ConfigError
-from trainvitals.report.read.locate import find_run
+from trainvitals.pipeline.faults import ConfigError, say
+from trainvitals.report.read.locate import find_run, find_runs
 from trainvitals.report.read.reader import read_history
 from trainvitals.report.render import terminal
-from trainvitals.report.render.comparison import compare, print_comparison
-from trainvitals.report.rules.analysis import analyse
+from trainvitals.report.render.comparison import compare, gate_lines, print_comparison, short_names
+from trainvitals.report.render.page.markup import check_destination, save
+from trainvitals.report.render.page.runs import Curves, curves_of, render_runs
+from trainvitals.report.render.sweep import print_sweep, sorted_columns
+from trainvitals.report.rules.speed import MeasuredRun, measure
+from trainvitals.report.units import one_line
+
+_MOST_SIDE_BY_SIDE = 4
+_SLOWER, _CANNOT_TELL = 1, 2
 
 
 def run(args: argparse.Namespace) -> int:
-    if len(args.dirs) < 2:
-        raise ConfigError("compare needs at least two run directories")
-    reports = []
-    for root in [find_run(folder) for folder in args.dirs]:
-        with terminal.progress() as progress:
-            reports.append(analyse(read_history(root, progress)))
-    comparison = compare(reports)
+    threshold = None if args.fail_if_slower is None else _threshold(args.fail_if_slower)
+    if args.html:
+        check_destination(args.html)
+    sweep = len(args.dirs) == 1
+    roots = find_runs(args.dirs[0]) if sweep else [find_run(folder) for folder in args.dirs]
+    # A gate must not pass because a run was left out, nor choose its own baseline.
+    lenient = sweep and threshold is None
+    read = [one for root in roots if (one := _read(root, args, len(roots), lenient=lenient))]
+    if len(read) < 2:
+        raise ConfigError("compare needs at least two run directories, or a folder that holds them")
+    if lenient:
+        trained = (at for at, (each, _) in enumerate(read) if each.report.step_time)
+        read.insert(0, read.pop(next(trained, 0)))
+    runs = [each for each, _ in read]
+    comparison = compare(runs, threshold)
+    sorted_columns(comparison, args.sort)  # a wrong name is refused whatever the output
     if args.json:
         terminal.print_json(comparison)
+    elif sweep or args.sort or len(runs) > _MOST_SIDE_BY_SIDE:
+        print_sweep(comparison, terminal.console(widest=None, piped=160), args.sort)
     else:
-        print_comparison(comparison, terminal.console(widest=max(110, 28 * len(reports))))
-    return 0
+        print_comparison(comparison, terminal.console())
+    if not args.json:
+        console = terminal.console()
+        for name, report in zip(short_names(comparison.runs), comparison.runs, strict=True):
+            for problem in report.problems:
+                console.print(f"{name}: {one_line(problem)}")
+        for line in gate_lines(comparison):
+            console.print(line, style="bold", soft_wrap=True)
+    if args.html:
+        save(args.html, render_runs(comparison, runs, [curves for _, curves in read], args.sort))
+        say(f"wrote {args.html}")
+    outcomes = {result.outcome for result in comparison.gate.results} if comparison.gate else set()
+    return _SLOWER if "fail" in outcomes else _CANNOT_TELL if "unclear" in outcomes else 0
+
+
+def _threshold(text: str) -> float:
+    """A bare 0.1 could mean either a tenth or a thousandth, so it is refused."""
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf or (0 < number < 1 and not text.endswith("%")):
+        shown = one_line(text, 40)
+        raise ConfigError(f"--fail-if-slower takes a percentage such as 10%, not {shown!r}")
+    return number / 100
+
+
+def _read(
+    root: Path, args: argparse.Namespace, runs: int, *, lenient: bool
+) -> tuple[MeasuredRun, Curves] | None:
+    with terminal.progress() as progress:
+        try:
+            history = read_history(root, progress)
+        except ConfigError as error:
+            if not lenient:
+                raise
+            say(f"left out: {error}")
+            return None
+        measured = measure(history)
+        if not args.html:
+            return measured, Curves(0.0, [])
+        return measured, curves_of(measured.report, history, runs, progress)

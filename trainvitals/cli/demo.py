@@ -14,10 +14,12 @@ from types import ModuleType
 from trainvitals.pipeline.config.loader import run_folder
 from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.rundir.claim import DEFAULT_PARENT
+from trainvitals.report.read.reader import read_history
 from trainvitals.report.render import terminal
 from trainvitals.report.render.comparison import compare, print_comparison
 from trainvitals.report.render.text import print_report
 from trainvitals.report.rules.analysis import read_report
+from trainvitals.report.rules.speed import measure
 
 _RUNS = ("starved", "fed")
 
@@ -65,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     train(fed, workers=workers)
 
     console.rule("4. trainvitals compare")
-    print_comparison(compare([before, read_report(fed)]), console)
+    print_comparison(compare([measure(read_history(root)) for root in (starved, fed)]), console)
 
     first, second, both = (shlex.quote(str(path)) for path in (starved, fed, fed.parent))
     print(

@@ -2,7 +2,9 @@
 
 import re
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 from playwright.sync_api import expect
 
 from tests.report.render import real_runs
@@ -314,3 +316,42 @@ def test_a_users_text_stays_text(visit, tmp_path):
     expect(page.locator("#injected")).to_have_count(0)
     for card in ("#post-mortem", "#settings"):
         expect(page.locator(card)).to_contain_text(name)
+
+
+def test_runs_share_their_charts_and_their_table_sorts(visit, tmp_path):
+    for name, lr, wait in (("a<i id=injected>", 0.1, 0.1), ("b", 0.002, 0.0), ("c", 0.03, 0.3)):
+        process = Process(tmp_path / "sweep" / name).batches(200, wait=wait, compute=0.099)
+        process.record.command = ["train.py", f"--lr={lr}", "--epochs=3"]
+        with_loss(process).end().save()
+    page = visit(tmp_path / "sweep", "compare")
+    expect(page.locator("#verdict")).to_contain_text("All of the difference is the loader cost")
+    expect(page.locator("#injected, th:has-text('epochs')")).to_have_count(0)
+    speeds = of_chart(page, "Throughput", "c.lines.map((line) => line.strokes[0][50].value)")
+    assert speeds == pytest.approx([160, 320, 80])
+    assert [strokes(page, "loss", run)[0][5] for run in range(3)] == [[50, 1.15]] * 3
+    for order in ("bca", "acb"):
+        page.get_by_role("button", name="lr").press("Enter")
+        assert "".join(c[0] for c in page.locator("#runs label").all_inner_texts()) == order
+    page.get_by_role("checkbox", name="c", exact=True).check()
+    assert of_chart(page, "loss", "c.lines.map((line) => !!line.chosen)") == [False, False, True]
+    assert page.evaluate(SPANS)[0] == [0, 199]
+    page.locator("#axis select").select_option("time")
+    assert page.evaluate(SPANS)[0] == pytest.approx([0, 80])
+    expect(press(page, "Step time", "h")).to_contain_text("c: 400 ms")
+
+
+def test_a_real_jupyter_kernel_shows_a_run_inline(open_file, resumed, tmp_path):
+    cells = [
+        f"import sys, trainvitals\nrun = trainvitals.load({str(resumed)!r})\nrun",
+        "run.table('metrics').score.max().item(), 'torch' in sys.modules",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    NotebookClient(notebook, kernel_name="python3", timeout=200, startup_timeout=200).execute()
+    shown, figures = (cell.outputs[-1].data for cell in notebook.cells)
+    assert "Verdict" in shown["text/plain"]
+    assert figures["text/plain"] == f"({1000.0 + NAN_STEP - 1}, False)"
+    # Twice, as in two cells of one notebook.
+    (tmp_path / "cells.html").write_text("<meta charset=utf-8>" + 2 * shown["text/html"], "utf-8")
+    inline = open_file(tmp_path / "cells.html").locator("iframe").last.content_frame
+    inline.locator(".frame").first.press("h")
+    expect(inline.locator("#moment")).to_contain_text("took")

@@ -14,20 +14,36 @@ from rich.text import Text
 
 from trainvitals.pipeline.figures import figures_of
 from trainvitals.report.aggregate.readings import average, highest
-from trainvitals.report.render.sentences import VERDICT_NAMES
-from trainvitals.report.results import Report, TimeSpent
+from trainvitals.report.render.sentences import VERDICT_NAMES, cause_name, cost_place, setting_text
+from trainvitals.report.results import Cost, Report, TimeSpent
+from trainvitals.report.rules.speed import (
+    NOISE_FRAC,
+    Explanation,
+    GateResult,
+    MeasuredRun,
+    explain,
+    gate,
+    speedup,
+)
 from trainvitals.report.units import (
     ABSENT,
     duration,
     number,
     one_line,
+    percent,
     quantity,
     size,
     spelled,
 )
 
-_NOISE_FRAC = 0.05  # of a figure; for a figure that is a share, five points
 _SHOWN_METRICS = 6
+_SHOWN_SETTINGS = 10
+_OUTCOME_NAMES = {"pass": "Passed", "fail": "Too slow", "unclear": "Cannot tell"}
+_PHASE_NAMES = {
+    "compute": "the model's own work",
+    "data_wait": "data wait",
+    "other": "time between batches",
+}
 _ALWAYS_SHOWN = ("samples_per_s", "data_wait_frac", "wall_s")
 
 Value = bool | int | float | str | None
@@ -40,17 +56,26 @@ class Difference(msgspec.Struct, kw_only=True):
     values: list[Value]  # one for each run
 
 
+class Gate(msgspec.Struct, kw_only=True):
+    """The result of `--fail-if-slower`."""
+
+    threshold_frac: float
+    results: list[GateResult]  # one for each run after the first
+
+
 class Comparison(msgspec.Struct, kw_only=True):
     """The result of `compare`."""
 
     speedups: list[float | None]  # each run's throughput over the first's
     differences: list[Difference]
     runs: list[Report]
+    explanations: list[Explanation | None] = []  # one for each run
+    gate: Gate | None = None
 
 
 @dataclass(frozen=True)
-class _Row:
-    """One row of a comparison."""
+class ComparedFigure:
+    """Something that runs are compared by."""
 
     name: str
     label: str
@@ -67,32 +92,44 @@ def _joined(names: set[str]) -> str:
     return ", ".join(sorted(names))
 
 
-def _declared(struct: type, part_of: Callable[[Report], object]) -> Iterator[_Row]:
+def _declared(struct: type, part_of: Callable[[Report], object]) -> Iterator[ComparedFigure]:
     for name, figure in figures_of(struct).items():
 
         def value(report: Report, name: str = name) -> Any:
             return getattr(part_of(report), name)
 
         label = f"time in {figure.label}" if figure.adds == "part" else figure.label
-        yield _Row(name, label, value, partial(spelled, unit=figure.unit), name in _ALWAYS_SHOWN)
+        yield ComparedFigure(
+            name, label, value, partial(spelled, unit=figure.unit), name in _ALWAYS_SHOWN
+        )
 
 
-_FIGURES = (
-    _Row("status", "status", lambda r: r.status, str),
-    _Row("verdict", "verdict", lambda r: r.verdict, VERDICT_NAMES.__getitem__, always=True),
+FIGURES = (
+    ComparedFigure("status", "status", lambda r: r.status, str),
+    ComparedFigure(
+        "verdict", "verdict", lambda r: r.verdict, VERDICT_NAMES.__getitem__, always=True
+    ),
     *_declared(Report, lambda report: report),
     *_declared(TimeSpent, lambda report: report.time),
-    _Row(
+    ComparedFigure(
         "step_s", "mean step", lambda r: r.step_time.mean_s if r.step_time else None, duration, True
     ),
-    _Row("step_p99_s", "p99 step", lambda r: r.step_time.p99_s if r.step_time else None, duration),
-    _Row("parameters", "parameters", lambda r: r.model.parameters if r.model else None, quantity),
-    _Row("gpu", "GPU", lambda r: _joined({g.name or "?" for g in r.gpus}) or None, _exact),
-    _Row("gpu_util_pct", "GPU utilisation, %", lambda r: average(g.util_pct for g in r.gpus)),
-    _Row("gpu_memory_bytes", "peak GPU memory", lambda r: _peak_bytes(r.gpus), size),
-    _Row("cpus_used", "CPUs used", lambda r: highest(host.cpus_used for host in r.hosts)),
-    _Row("host_memory_bytes", "peak host memory", lambda r: _peak_bytes(r.hosts), size),
-    _Row(
+    ComparedFigure(
+        "step_p99_s", "p99 step", lambda r: r.step_time.p99_s if r.step_time else None, duration
+    ),
+    ComparedFigure(
+        "parameters", "parameters", lambda r: r.model.parameters if r.model else None, quantity
+    ),
+    ComparedFigure(
+        "gpu", "GPU", lambda r: _joined({g.name or "?" for g in r.gpus}) or None, _exact
+    ),
+    ComparedFigure(
+        "gpu_util_pct", "GPU utilisation, %", lambda r: average(g.util_pct for g in r.gpus)
+    ),
+    ComparedFigure("gpu_memory_bytes", "peak GPU memory", lambda r: _peak_bytes(r.gpus), size),
+    ComparedFigure("cpus_used", "CPUs used", lambda r: highest(host.cpus_used for host in r.hosts)),
+    ComparedFigure("host_memory_bytes", "peak host memory", lambda r: _peak_bytes(r.hosts), size),
+    ComparedFigure(
         "findings",
         "findings",
         lambda r: _joined({finding.code for finding in r.findings}) or "none",
@@ -105,47 +142,52 @@ def _peak_bytes(uses: Sequence[Any]) -> int | None:
     return highest(use.peak_memory_bytes for use in uses)
 
 
-def _metric_figures(reports: Sequence[Report]) -> Iterator[_Row]:
+def metric_figures(reports: Sequence[Report]) -> Iterator[ComparedFigure]:
     for name in dict.fromkeys(name for report in reports for name in report.metrics):
 
         def last(report: Report, name: str = name) -> Value:
             return report.metrics.get(name)
 
-        yield _Row(f"metrics.{name}", f"last {one_line(name, 30)}", last, _exact)
+        yield ComparedFigure(f"metrics.{name}", f"last {one_line(name, 30)}", last, _exact)
+
+
+def setting_figures(reports: Sequence[Report]) -> Iterator[ComparedFigure]:
+    for name in dict.fromkeys(name for report in reports for name in report.hyperparameters):
+
+        def value(report: Report, name: str = name) -> Value:
+            return report.hyperparameters.get(name)
+
+        yield ComparedFigure(f"hyperparameters.{name}", one_line(name, 40), value, setting_text)
 
 
 def _differ(name: str, values: Sequence[Value]) -> bool:
     numbers = [value for value in values if isinstance(value, int | float)]
     measured = name.endswith(("_s", "_frac", "_pct", "_bytes", "_j", "_hours", "_used"))
-    if len(numbers) < len(values) or not measured or name.startswith("metrics."):
+    if len(numbers) < len(values) or not measured or "." in name:
         return len(set(values)) > 1
     scale = 1.0 if name.endswith("_frac") else max(map(abs, numbers))
-    return max(numbers) - min(numbers) > scale * _NOISE_FRAC
+    return max(numbers) - min(numbers) > scale * NOISE_FRAC  # for a share, five points
 
 
-def _speedup(report: Report, first: Report) -> float | None:
-    if report.samples_per_s and first.samples_per_s:
-        return report.samples_per_s / first.samples_per_s
-    # Without sample counts, steps compare only if they do the same work.
-    alike = (report.batch_size, report.ranks) == (first.batch_size, first.ranks)
-    if alike and report.step_time and first.step_time and report.step_time.mean_s > 0:
-        return first.step_time.mean_s / report.step_time.mean_s
-    return None
-
-
-def compare(reports: Sequence[Report]) -> Comparison:
+def compare(runs: Sequence[MeasuredRun], threshold_frac: float | None = None) -> Comparison:
+    reports, first = [run.report for run in runs], runs[0]
     figures = [
         Difference(name=figure.name, values=[figure.of(report) for report in reports])
-        for figure in (*_FIGURES, *_metric_figures(reports))
+        for figure in (*FIGURES, *metric_figures(reports), *setting_figures(reports))
     ]
-    return Comparison(
-        speedups=[_speedup(report, reports[0]) for report in reports],
+    comparison = Comparison(
+        speedups=[speedup(report, first.report) for report in reports],
         differences=[figure for figure in figures if _differ(figure.name, figure.values)],
-        runs=list(reports),
+        runs=reports,
+        explanations=[explain(run, first) for run in runs],
     )
+    if threshold_frac is not None:
+        results = [gate(run, first, threshold_frac) for run in runs[1:]]
+        comparison.gate = Gate(threshold_frac=threshold_frac, results=results)
+    return comparison
 
 
-def _short_names(reports: Sequence[Report]) -> list[str]:
+def short_names(reports: Sequence[Report]) -> list[str]:
     """The folders, less the parents that they share and Lightning's last `vitals`."""
     paths = [Path(os.path.abspath(report.dir)) for report in reports]
     if all(path.name == "vitals" for path in paths):
@@ -157,30 +199,81 @@ def _short_names(reports: Sequence[Report]) -> list[str]:
     return [one_line(str(path.relative_to(shared))) for path in paths]
 
 
+def speed_lines(comparison: Comparison, run: int) -> list[str]:
+    """How fast a run is against the first, and then why, if that is known."""
+    names = short_names(comparison.runs)
+    name, first, ratio = names[run], names[0], comparison.speedups[run]
+    if ratio is None:
+        return [f"The speed of {name} cannot be compared with that of {first}."]
+    if abs(ratio - 1) <= NOISE_FRAC:
+        return [f"{name} trains about as fast as {first}."]
+    lines = [f"{name} trains {ratio:.2f}x as fast as {first}."]
+    if (why := comparison.explanations[run]) is not None:
+        what = _PHASE_NAMES.get(why.cause, why.cause)
+        if why.is_cost:
+            pair = comparison.runs[run], comparison.runs[0]
+            place = _place_that_grew(why.cause, *(pair if ratio < 1 else pair[::-1]))
+            what = f"the {cause_name(why.cause)} cost" + f" ({place})" * bool(place)
+        part = "All" if why.frac >= 0.995 else percent(why.frac)
+        lines.append(
+            f"{part} of the difference is {what}, which takes {percent(why.first_share)} of "
+            f"{first}'s training and {percent(why.share)} of {name}'s."
+        )
+    return lines
+
+
+def _place_that_grew(cause: str, slower: Report, faster: Report) -> str:
+    """Costs are matched by function, since lines move between two versions of a script."""
+
+    def growth(cost: Cost) -> float:
+        function = cost.where and cost.where.function
+        return cost.frac - sum(
+            other.frac
+            for other in faster.costs
+            if other.cause == cause and (other.where and other.where.function) == function
+        )
+
+    grown = max((cost for cost in slower.costs if cost.cause == cause), key=growth, default=None)
+    return one_line(cost_place(grown), 80) if grown else ""
+
+
+def gate_lines(comparison: Comparison) -> list[str]:
+    if comparison.gate is None:
+        return []
+    first, *names = short_names(comparison.runs)
+    limit, lines = f"{comparison.gate.threshold_frac * 100:g}%", []
+    for name, result in zip(names, comparison.gate.results, strict=True):
+        line = f"{_OUTCOME_NAMES[result.outcome]}: {name}"
+        if result.slower_frac is not None:
+            more = "more" if result.slower_frac >= 0 else "less"
+            line += (
+                f" takes {abs(result.slower_frac):.1%} {more} time than {first} (with noise, "
+                f"{result.low_frac:+.1%} to {result.high_frac:+.1%}), and the limit is {limit}"
+            )
+        lines.append(line + (f": {result.reason}." if result.reason else "."))
+    return lines
+
+
 def print_comparison(comparison: Comparison, console: Console) -> None:
-    runs, names = comparison.runs, _short_names(comparison.runs)
+    runs, names = comparison.runs, short_names(comparison.runs)
     differing = {difference.name for difference in comparison.differences}
-    metrics = [figure for figure in _metric_figures(runs) if figure.name in differing]
+    settings = [figure for figure in setting_figures(runs) if figure.name in differing]
+    metrics = [figure for figure in metric_figures(runs) if figure.name in differing]
     table = Table(box=None, pad_edge=False, padding=(0, 2))
     table.add_column(style="bold", overflow="fold")
     for name in names:
         table.add_column(Text(name), justify="right", overflow="fold")
-    for figure in (*_FIGURES, *metrics[:_SHOWN_METRICS]):
+    for figure in (*settings[:_SHOWN_SETTINGS], *FIGURES, *metrics[:_SHOWN_METRICS]):
         values = [figure.of(report) for report in runs]
         if figure.name in differing or (figure.always and set(values) != {None}):
             cells = [ABSENT if value is None else figure.spell(value) for value in values]
             table.add_row(figure.label, *cells)
     console.print(table)
-    if len(metrics) > _SHOWN_METRICS:
-        console.print(f"{len(metrics) - _SHOWN_METRICS} more metrics differ; see --json.")
+    hidden = {"settings": len(settings) - _SHOWN_SETTINGS, "metrics": len(metrics) - _SHOWN_METRICS}
+    for kind, count in hidden.items():
+        if count > 0:
+            console.print(f"{count} more {kind} differ; see --json.")
     console.print()
-    for name, speedup in zip(names[1:], comparison.speedups[1:], strict=True):
-        if speedup is None:
-            console.print(f"The speed of {name} cannot be compared with that of {names[0]}.")
-        elif abs(speedup - 1) <= _NOISE_FRAC:
-            console.print(f"{name} trains about as fast as {names[0]}.", style="bold")
-        else:
-            console.print(f"{name} trains {speedup:.2f}x as fast as {names[0]}.", style="bold")
-    for name, report in zip(names, runs, strict=True):
-        for problem in report.problems:
-            console.print(f"{name}: {one_line(problem)}")
+    for run in range(1, len(runs)):
+        for line, style in zip(speed_lines(comparison, run), ("bold", None), strict=False):
+            console.print(line, style=style)

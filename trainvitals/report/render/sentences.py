@@ -99,11 +99,13 @@ def cost_line(cost: Cost) -> str:
 
 
 def costs_note(report: Report) -> str:
-    """Says why the shares of the costs can add up to more than the whole."""
+    """Says what the costs are shares of, where that is not the verdict's steady training."""
     causes = {cost.cause for cost in report.costs}
-    if "startup" not in causes or len(causes) == 1:
+    validated = (report.time.validation_s or 0.0) > report.time.wall_s / 100
+    if not causes - {"startup"} or not (validated or "startup" in causes):
         return ""
-    return "Start-up is a share of the whole run, and every other cost of the time after it."
+    note = "Shares of the time after start-up" + ", validation included" * validated
+    return note + "; start-up's is of the whole run" * ("startup" in causes) + "."
 
 
 def time_note(report: Report) -> str:

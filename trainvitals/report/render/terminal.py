@@ -1,6 +1,7 @@
 """The console that every command prints to, and its progress bar."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,13 +22,15 @@ _QUICK_BYTES = 50_000_000  # read before anyone could wonder
 _PIPED_STEPS = 4
 
 
-def console(*, widest: int | None = WIDEST) -> Console:
+def console(*, widest: int | None = WIDEST, piped: int | None = None) -> Console:
     """Prints strings as they are: nothing in a user's text is taken for markup."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     screen = Console(markup=False, emoji=False, highlight=False)
     if widest and (screen.width > widest or not screen.is_terminal):
         screen.width = widest
+    if piped and not screen.is_terminal and "COLUMNS" not in os.environ:
+        screen.width = piped
     return screen
 
 

@@ -148,15 +148,15 @@ def _costs(report: Report) -> str:
     rows = [
         (
             f'<b>{percent(cost.frac)}</b><i class="share" style="--share:{cost.frac:.3f}"></i>',
+            speedup_text(cost.speedup_if_fixed),
             text(cause_name(cost.cause)),
             f'<span title="{text(cost.where.file if cost.where else "")}">'
             f"{text(cost_place(cost))}</span>",
             with_code(cost.action),
-            speedup_text(cost.speedup_if_fixed),
         )
         for cost in report.costs
     ]
-    headings = ("share", "cause", "where", "what to do", "speed-up")
+    headings = ("share", "speed-up", "cause", "where", "what to do")
     body = table(headings, rows, "words") + paragraph(costs_note(report), "aside")
     return card("costs", "Could save", body if rows else "")
 

@@ -55,7 +55,7 @@ class Chart {
     const steps = stepStrokes.length > 0;
     const along = axis({
       size: steps ? 34 : 22,
-      space: () => (view.axis === "time" && view.max > 3600 && view.max - view.min < view.max / 20 ? 110 : 70),
+      space: () => (view.axis === "time" && view.max > 3600 && view.max - view.min < view.max / 20 ? 110 : 58),
       incrs: () => (view.axis === "time" ? TIME_GAPS : COUNT_GAPS),
       label: () => (view.axis === "step" ? "step" : steps ? "run time, and the step then" : "run time"),
       values: (_, ticks, __, ___, gap) => (this.ticks = this.placeLabels(ticks, gap)),
@@ -213,12 +213,12 @@ class Chart {
         if (this.style === "line" && !comparing) {
           const readings = cells.flatMap(({ low, high }) => (low.time <= high.time ? [low, high] : [high, low]));
           Object.assign(ctx, { globalAlpha: 0.4, lineWidth: dot });
-          this.trace(pen, readings);
+          this.trace(pen, readings, this.ofSteps);
           ctx.stroke();
         }
         ctx.globalAlpha = chosen && !line.chosen ? 0.15 : 1;
         ctx.lineWidth = (line.named || line.chosen ? 2.2 : 1.5) * dot;
-        this.trace(pen, cells, this.style === "level");
+        this.trace(pen, cells, this.style === "level" || (this.ofSteps && !comparing));
         ctx.stroke();
         for (const cell of few || cells.length === 1 ? cells : []) {
           ctx.beginPath();

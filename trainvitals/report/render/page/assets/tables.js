@@ -15,12 +15,12 @@ for (const table of document.querySelectorAll("table.sortable")) {
       table.tBodies[0].append(...[...rows].sort((a, b) => order(a) - order(b)));
     };
   });
-  rows.forEach((row, run) => {
-    const box = row.querySelector("input");
+  for (const box of table.querySelectorAll("input")) {
+    const run = Number(box.value);
     box.style.accentColor = box.nextElementSibling.style.background = `var(${TONES[run % TONES.length]})`;
     box.onchange = () => {
       for (const line of charts.flatMap((chart) => chart.lines)) if (line.tone === run) line.chosen = box.checked;
       redraw();
     };
-  });
+  }
 }
