@@ -127,6 +127,21 @@ def no_loader():
 
 
 @script
+def slow_get_batch():
+    model, optimizer = trainee()
+    for _ in range(60):
+        time.sleep(DELAY_S)  # reads the batch
+        step(model, optimizer, torch.randn(5, 8), torch.randn(5, 1))
+
+
+@script
+def slow_model():
+    model = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 512), nn.Linear(512, 1))
+    batches = [(torch.randn(512, 8), torch.randn(512, 1))] * 60
+    fit(model, torch.optim.Adam(model.parameters()), batches)
+
+
+@script
 def teacher():
     model, optimizer = trainee()
     for x, y in loader():  # which is gone once it has made its iterator

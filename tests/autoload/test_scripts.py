@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import trainvitals
 from tests.autoload.scripts import DELAY_S, SCRIPTS
 from tests.processes import TRAINVITALS, run
 from tests.readers import events
@@ -80,6 +81,13 @@ def test_each_micro_batch_is_a_batch_of_its_step(folder):
 def test_without_a_loader_the_wait_is_absent_and_the_models_input_gives_the_size(folder):
     assert batches(folder / "no_loader", "samples", "data_wait_s")[1:] == [(5, None)] * 5
     assert batches(folder / "no_loader", "samples", stage="val") == [7]
+
+
+def test_without_a_loader_the_verdict_names_the_slow_line_or_the_model(folder):
+    slow, healthy = (trainvitals.load(folder / n).report for n in ("slow_get_batch", "slow_model"))
+    assert (slow["verdict"], slow["data_wait_frac"]) == ("overhead_bound", None)
+    assert "in slow_get_batch" in slow["summary"]
+    assert (healthy["verdict"], healthy["data_wait_frac"]) == ("compute_bound", None)
 
 
 @pytest.mark.parametrize("name", ["teacher", "bare_tensors"])

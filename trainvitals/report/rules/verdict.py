@@ -42,11 +42,7 @@ def judge(run: RunSummary) -> Judgement:
     if not pace.enough:
         return _too_little(run.history, pace)
     if pace.all.data_wait_frac is None:
-        return Judgement(
-            "inconclusive",
-            "The time spent waiting for data was not measured.",
-            "If the loop loads its own data, do that inside `with agent.recorder.fetching():`.",
-        )
+        return _without_data_wait(run)
     if util_pct := waiting.busy_util_pct(run):
         summary = f"The GPU was {util_pct:.0f}% busy during training."
         return Judgement("compute_bound", summary, gpus_kept_busy=True)
@@ -76,8 +72,8 @@ def _too_little(history: History, pace: Pace) -> Judgement:
             "No training steps were recorded.",
             None
             if any(process.steps.last for process in history.processes)
-            else "Steps are timed by `VitalsMonitor` in Lightning, and by `agent.steps(loader)` "
-            "in a plain loop.",
+            else "`trainvitals run -- python train.py` times any PyTorch script, as do "
+            "`VitalsMonitor`, `HuggingFaceMonitor` and `agent.steps(loader)`.",
         )
     return Judgement(
         "inconclusive",
@@ -85,6 +81,27 @@ def _too_little(history: History, pace: Pace) -> Judgement:
         f"{duration(pace.seconds)} after the {WARM_UP_BATCHES} of warm-up.",
         f"A verdict needs {FEWEST_BATCHES} batches and {SHORTEST_S:g} s after warm-up.",
     )
+
+
+def _without_data_wait(run: RunSummary) -> Judgement:
+    """For a loop that loads its own data: a slow line, or too little time left for loading."""
+    block, unknown = run.pace.all, "The time spent waiting for data was not measured"
+    lines = [cost for cost in all_costs(run) if cost.cause == "user_code" and cost.where]
+    if lines and (frac := sum(cost.frac for cost in lines)) >= IDLE_FRAC:
+        summary = (
+            f"{percent(frac)} of the time goes to the script's own code, above all to "
+            f"{one_line(describe(lines[0]), 200)}."
+        )
+        advice = f"If that line loads data, use a DataLoader with workers. {lines[0].action}"
+        return Judgement("overhead_bound", summary, advice)
+    passes_frac = block.share(block.forward_and_optimizer_s + block.backward_s)
+    busy_frac = block.gpu_busy_frac if block.device or block.idle else passes_frac
+    if busy_frac is not None and busy_frac > 1 - IDLE_FRAC and run.laggard is None:
+        work = "The GPU runs kernels for" if block.idle else "The model's own work takes"
+        summary = f"{work} {percent(busy_frac)} of the training time. {unknown}."
+        return Judgement("compute_bound", summary)
+    advice = "If the loop loads its own data, do that inside `with agent.recorder.fetching():`."
+    return Judgement("inconclusive", f"{unknown}.", advice)
 
 
 def _untimed(device: str) -> Judgement:
