@@ -168,6 +168,7 @@ class GpuEvent(Event, tag="gpu", frozen=True, kw_only=True):
     ] = None
     default_power_limit_w: float | None = None  # the board's own, before anyone changed it
     assumed: bool | None = None  # true while nothing shows that this GPU is the job's
+    util_window_s: float | None = None  # the time that util_pct covers, where that is known
 
 
 class HostEvent(Event, tag="host", frozen=True, kw_only=True):

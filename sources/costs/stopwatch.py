@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -26,6 +27,8 @@ class Stopwatch:
     """
 
     def __init__(self, publish: Callable[[CostEvent], object], warn: Callable[[str], None]) -> None:
+        # On a GPU: tells how much of the time that has just passed left it without work.
+        self.exposed: Callable[[float, Callable[[float], None]], None] | None = None
         self._publish = publish
         self._gc = GcLog()
         self._collections = self._gc.marks
@@ -97,7 +100,9 @@ class Stopwatch:
 
     def _charge(self, key: Key, seconds: float) -> None:
         self._timed_s += seconds
-        if key is not _CHECKPOINT and len(self._pending) < _MOST_PENDING:  # steps have that total
+        if key.cause == "callback" and self.exposed is not None and not self._to_warm_up:
+            self.exposed(seconds, partial(self._totals.add, key))
+        elif key is not _CHECKPOINT and len(self._pending) < _MOST_PENDING:  # steps have that total
             self._pending.append((key, seconds))
 
     def _interruption(self, cause: str) -> Key:

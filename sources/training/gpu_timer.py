@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -27,8 +27,9 @@ _CLOCK_DRIFT = 1e-4  # the most by which the GPU's clock may run slower than the
 
 # What lies between two markers: the later marker, the stage, the activity, the host's seconds, how
 # many of those were a brief gap before the activity, and whether the GPU had passed the earlier
-# marker by then.
-_Stretch = tuple[Any, str, str, float, float, bool | None]
+# marker by then. Last come the spans in it that `exposed` was asked about.
+_Span = tuple[float, float, Callable[[float], None]]  # its seconds, its end, and who asked
+_Stretch = tuple[Any, str, str, float, float, bool | None, Sequence[_Span]]
 
 
 @dataclass(slots=True)
@@ -81,6 +82,7 @@ class GpuTimer:
         self._transferred = False
         self._batches = 0
         self._stretches: list[_Stretch] = []
+        self._spans: list[_Span] = []
         # How far the markers have been read.
         self._last_read: Any = None
         self._lead_s = 0.0
@@ -106,6 +108,16 @@ class GpuTimer:
             self._mark(ended, host_s)
             self._since, self._gap_s = now, 0.0
         self._activity, self._stage = kind, stage
+
+    def exposed(self, seconds: float, tell: Callable[[float], None]) -> None:
+        """Tells, once it is known, for how much of the host's last `seconds` the GPU had no work.
+
+        A callback that reads a tensor seems slow, when it only waits for the step to finish.
+        """
+        if seconds < _BRIEF_S or self._activity != "other" or len(self._spans) >= _MOST_STRETCHES:
+            tell(seconds)
+        else:
+            self._spans.append((seconds, perf_counter() - self._since, tell))
 
     def end_batch(self, stage: str) -> GpuTimes:
         """Returns the batch's times, which are filled in when the GPU gets there."""
@@ -133,7 +145,7 @@ class GpuTimer:
             self._queue.close()
         finally:
             self._marker = self._last_read = None
-            self._pool, self._stretches = [], []
+            self._pool, self._stretches, self._spans = [], [], []
             holding_markers.discard(self)
 
     def _mark(self, ended: str, host_s: float) -> None:
@@ -151,7 +163,10 @@ class GpuTimer:
         except Exception as error:  # a failing GPU costs only its own figures
             self._faults.survived("GPU timing", error)
         self._marker = marker
-        self._stretches.append((marker, self._stage, ended, host_s, self._gap_s, passed))
+        spans: Sequence[_Span] = ()
+        if self._spans:
+            spans, self._spans = self._spans, []
+        self._stretches.append((marker, self._stage, ended, host_s, self._gap_s, passed, spans))
 
     def _claim(self, times: GpuTimes, stages: tuple[str, ...]) -> None:
         stretches, self._stretches = self._stretches, []
@@ -161,7 +176,7 @@ class GpuTimer:
     def _read(
         self, stretches: list[_Stretch], into: GpuTimes, stages: tuple[str, ...], reached: bool
     ) -> None:
-        for marker, stage, activity, host_s, gap_s, passed in stretches:
+        for marker, stage, activity, host_s, gap_s, passed, spans in stretches:
             before, self._last_read = self._last_read, marker
             gpu_s = _elapsed_s(before, marker) if reached else math.nan
             if before is not None and reached:
@@ -171,6 +186,8 @@ class GpuTimer:
             if passed is not None:
                 lead_s = min(lead_s, host_s) if passed else max(lead_s, host_s)
             self._lead_s = max(0.0, lead_s + gpu_s * (1 + _CLOCK_DRIFT) - host_s)  # 0 after a NaN
+            for seconds, ended_s, tell in spans:
+                tell(min(seconds, max(ended_s - lead_s, 0.0)))
             times = self._unclaimed[stage]
             times.lead_s = max(times.lead_s, lead_s)
             dry_s = min(gpu_s, max(gap_s - lead_s, 0.0))

@@ -319,6 +319,8 @@ class Recorder:
             if self._timing and self._timing.gpu_timing:
                 faults = self._runtime.faults
                 self._clock.gpu = GpuTimer(index, progress, self._tokens.publish, faults)
+                if self._stopwatch is not None:
+                    self._stopwatch.exposed = self._clock.gpu.exposed
 
     @_never_raises
     def warn(self, message: str) -> None:

@@ -14,6 +14,7 @@ class Case(NamedTuple):
     verdict: str
     findings: tuple[str, ...] = ()
     says: str = ""  # in the summary or the advice
+    cause: str | None = None  # of the largest cost
     frameworks: tuple[str, ...] = FRAMEWORKS
 
 
@@ -34,20 +35,34 @@ CASES = {
     "cuda:1 of 2, watched": Case(Job(gpus=2, device=1), "compute_bound"),
     "one GPU of 8, no mask": Case(Job(gpus=8, device=3), "compute_bound"),
     "2,000 small kernels": Case(
-        Job(kernels=2000, launch_s=0.02, gpu_s=0.005, batches=200), "host_bound", says="CUDA graphs"
+        Job(kernels=2000, launch_s=0.02, gpu_s=0.005, batches=200),
+        "host_bound",
+        says="CUDA graphs",
+        cause="launch",
     ),
-    "unpinned copy": Case(Job(copy_s=0.1, pinned=False), "host_bound", says="pin_memory=True"),
-    "runs dry after .item()": Case(Job(syncs=True, before_s=0.06), "host_bound", says=".item()"),
-    "150 ms callback": Case(Job(callback_s=0.15), "overhead_bound", frameworks=("lightning",)),
+    "unpinned copy": Case(
+        Job(copy_s=0.1, pinned=False), "host_bound", says="pin_memory=True", cause="copy"
+    ),
+    "runs dry after .item()": Case(
+        Job(syncs=True, before_s=0.06), "host_bound", says=".item()", cause="sync"
+    ),
+    "150 ms callback": Case(
+        Job(callback_s=0.15), "overhead_bound", cause="callback", frameworks=("lightning",)
+    ),
     "loader 105 ms": Case(Job(load_s=0.1), "compute_bound", says="costs 5%"),
-    "loader 150 ms": Case(Job(load_s=0.15), "input_bound", ("starved",), "num_workers=2"),
-    "slow prefetcher": Case(Job(prefetch_s=0.17), "input_bound", ("starved",), "data 41%"),
+    "loader 150 ms": Case(Job(load_s=0.15), "input_bound", ("starved",), "num_workers=2", "loader"),
+    "slow prefetcher": Case(
+        Job(prefetch_s=0.17), "input_bound", ("starved",), "data 41%", "loader"
+    ),
     "augments on the GPU": Case(Job(augment_s=0.05), "compute_bound"),
     "validation not wrapped": Case(
         Job(validation_s=1.5, epochs=4, batches=30), "compute_bound", frameworks=("plain",)
     ),
     "slow validation end": Case(
-        Job(epoch_end_s=3.5, epochs=4, batches=30), "compute_bound", frameworks=("lightning",)
+        Job(epoch_end_s=3.5, epochs=4, batches=30),
+        "compute_bound",
+        cause="callback",
+        frameworks=("lightning",),
     ),
     "DDP, rank 0 reads the loss": Case(
         Job(ranks=8, syncs=lambda rank, step: rank == 0, batches=60), "compute_bound"
@@ -86,7 +101,7 @@ def faults(case, truths, report):
     """What the report got wrong."""
     job, busy_frac = case.job, report.gpu_busy_frac
     costs = [cost for cost in report.costs if cost.cause != "startup"]
-    healthy = case.verdict == "compute_bound" and job.recording is None
+    healthy = case.verdict == "compute_bound" and case.cause is job.recording is None
     step_s = sum(truth.step_s for truth in truths) / len(truths)
     checks = {
         "verdict": report.verdict == case.verdict,
@@ -95,6 +110,7 @@ def faults(case, truths, report):
         "findings": tuple(finding.code for finding in report.findings) == case.findings,
         "words": case.says in f"{report.summary} {report.advice}",
         "costs": not healthy or all(cost.frac <= _LARGEST_HEALTHY_COST for cost in costs),
+        "largest cost": case.cause in (None, *(cost.cause for cost in costs[:1])),
         "step time": abs(report.step_time.p50_s / step_s - 1) < 0.03 or not healthy,
         "GPUs counted": len(report.gpus) == job.ranks,
         "contexts": all(len(truth.contexts) == 1 for truth in truths),

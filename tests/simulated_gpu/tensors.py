@@ -12,13 +12,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-OPERATOR_S = 2e-4  # on the host
-SHORTEST_KERNEL_S = 4e-5
+OPERATOR_S = 1e-3  # on the host
 FLOPS = 1e9
 BUS_BYTES_PER_S = 1e7
-MEMORY_BYTES = 48 * 2**20
+MEMORY_BYTES = 24 * 2**20
 CONTEXT_BYTES = 2**20
 
+_SHORTEST_KERNEL = 0.2  # of the time that it takes to launch
 _BLOCK_BYTES = 512
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _SPAN_BEGINS = torch.ops.profiler._record_function_enter_new.default
@@ -176,7 +176,7 @@ class Kernels(TorchDispatchMode):
             stream.synchronize()
         elif not operator.is_view and not name.startswith(_NO_KERNEL):
             flops = 2 * result.numel() * args[-1].shape[0] if operator in _PRODUCTS else 0
-            seconds = self._operator_s * SHORTEST_KERNEL_S / OPERATOR_S + flops / FLOPS
+            seconds = self._operator_s * _SHORTEST_KERNEL + flops / FLOPS
             stream.enqueue("kernel", seconds, self._operator_s)
         self.spans.append((name, began, machine.now))
         return result

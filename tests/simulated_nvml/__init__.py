@@ -9,6 +9,8 @@ A setting is one value for every GPU, or a dict of values by physical GPU `n`.
     power_mw 250000   power_limit_mw 400000   energy_mj (rises with power_mw unless it is set)
     throttle_bits 0   ecc_corrected 0   ecc_uncorrected 0   model 100   mig_instances 0
     processes       [(pid, bytes), ...]; the pid CALLER is the process that asks
+    default_power_limit_mw 400000
+    history_ms      how far the driver's history of utilisation reaches; with 0 it keeps none
     delay_ms        how long each call takes
     nvmlDeviceGetPowerUsage, or any other C symbol: the error code that it returns, or HANG
     every_query     the same, for every call about a GPU

@@ -17,6 +17,7 @@ typedef struct { u64 total, free, used; } MemoryV1;
 typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
 typedef struct { unsigned version, sensor; int celsius; } Temperature;
 typedef struct { unsigned id, scope; long long at, latency; unsigned type, status; u64 value; } Field;
+typedef struct { u64 at, value; } Sample;
 typedef struct { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; } Process;
 typedef struct { Process process; u64 protected_bytes; } WideProcess;
 
@@ -142,6 +143,18 @@ int nvmlDeviceGetUtilizationRates(Handle handle, Utilization *rates) {
     return OK;
 }
 
+/* One sample every 200 ms of `history_ms`. The percentages go 0, 10, ... 90, and round again. */
+int nvmlDeviceGetSamples(Handle handle, unsigned kind, u64 since, unsigned *type, unsigned *count, Sample *samples) {
+    SENSOR;
+    u64 first = since / 200000 + 1, last = setting("history_ms", gpu, 0) / 200;
+    if (!last) return NOT_SUPPORTED;
+    if (first > last) return NOT_FOUND;
+    *type = 1; /* unsigned int */
+    *count = last - first + 1;
+    for (u64 n = first; samples && n <= last; n++) samples[n - first] = (Sample){n * 200000, n % 10 * 10};
+    return OK;
+}
+
 static MemoryV2 memory_of(Handle handle) {
     int gpu = gpu_of(handle), parts = instance_of(handle) < 0 ? 1 : 8;
     u64 total = setting("memory_total_bytes", gpu, 80LL << 30) / parts;
@@ -177,6 +190,7 @@ static long long milliwatts(int gpu) { return setting("power_mw", gpu, 250000); 
 READING(nvmlDeviceGetFanSpeed, unsigned, setting("fan_pct", gpu, 45))
 READING(nvmlDeviceGetPowerUsage, unsigned, milliwatts(gpu))
 READING(nvmlDeviceGetEnforcedPowerLimit, unsigned, setting("power_limit_mw", gpu, 400000))
+READING(nvmlDeviceGetPowerManagementDefaultLimit, unsigned, setting("default_power_limit_mw", gpu, 400000))
 READING(nvmlDeviceGetTotalEnergyConsumption, u64, setting("energy_mj", gpu, 9e9 + milliwatts(gpu) * (now() - loaded_at)))
 READING(nvmlDeviceGetCurrentClocksEventReasons, u64, setting("throttle_bits", gpu, 0))
 READING(nvmlDeviceGetCurrentClocksThrottleReasons, u64, setting("throttle_bits", gpu, 0))

@@ -23,7 +23,6 @@ _THROTTLE_REASONS = (  # by bit, lowest first
     "display_clock",
 )
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by valueType
-_RECENT_US = 950_000  # readings that end within this of each other span a second
 
 
 class DriverError(Exception):
@@ -117,17 +116,16 @@ class Device:
 
     def utilization(self) -> Fields:
         rates = _call("nvmlDeviceGetUtilizationRates", self._board)
-        recent = self._recent_utilization()
-        util_pct = round(fmean(recent), 1) if recent else float(rates.gpu)
-        return {"util_pct": util_pct, "memory_util_pct": float(rates.memory)}
+        latest = {"util_pct": float(rates.gpu), "memory_util_pct": float(rates.memory)}
+        return latest | self._utilization_since_last_poll()
 
     @property
     def keeps_history(self) -> bool:
         """Whether utilisation covers the time between polls, and not only a part of it."""
         return self._sampled_until > 0
 
-    def _recent_utilization(self) -> list[float]:
-        """The driver's own readings since the last poll, for up to a second.
+    def _utilization_since_last_poll(self) -> Fields:
+        """The mean of the driver's own readings, or nothing if it has none.
 
         The plain call gives only the latest, as short as 1/6 s. Steps whose length divides the
         polling interval would always be caught at the same point.
@@ -136,14 +134,18 @@ class Device:
         try:
             history = self._newer("nvmlDeviceGetSamples", self._board, kind, since)
         except DriverError:  # as when there is none since then
-            return []
+            return {}
         value_type, samples = history or (0, [])
-        if not (fresh := [sample for sample in samples if sample.timeStamp > since]):
-            return []
-        self._sampled_until = newest = max(sample.timeStamp for sample in fresh)
-        recent = (sample.sampleValue for sample in fresh if newest - sample.timeStamp < _RECENT_US)
-        values = (getattr(value, _VALUE_MEMBERS[value_type]) for value in recent)
-        return [value for value in values if 0 <= value <= 100]
+        values = {s.timeStamp: getattr(s.sampleValue, _VALUE_MEMBERS[value_type]) for s in samples}
+        fresh = {at: value for at, value in values.items() if at > since and 0 <= value <= 100}
+        self._sampled_until = newest = max(fresh, default=since)
+        if not (fresh and since):  # the first answer reaches back to before the run
+            return {}
+        # The driver's buffer may have lost the oldest.
+        count = len(fresh)
+        window_us = (newest - min(fresh)) * count / (count - 1) if count > 1 else newest - since
+        mean = round(fmean(fresh.values()), 1)
+        return {"util_pct": mean, "util_window_s": round(window_us / 1e6, 3)}
 
     def memory(self) -> Fields:
         # Version 2 leaves the driver's own reserve out of `used`, as nvidia-smi does.

@@ -1,3 +1,4 @@
+import dataclasses
 import random
 import tracemalloc
 
@@ -152,6 +153,64 @@ def test_no_larger_batch_is_promised_after_running_out_of_memory():
     found = Simulation().train().read(400 * MB, out_of_memory_errors=1).poll().result()
     assert found.max_batch_size == 100
     assert says(found, "ran out of memory")
+
+
+def test_a_failed_allocation_that_a_batch_got_past_does_not_lower_the_forecast():
+    run = Simulation().train().read(400 * MB, phase="start", stage="val", samples=9)
+    run.fields = {"out_of_memory_errors": 1}
+    assert run.read(400 * MB, phase="end", stage="val").poll().result().max_batch_size == 950
+
+
+def test_under_cudnn_benchmark_a_failed_allocation_counts_only_if_the_run_failed():
+    run = Simulation(cudnn_benchmark=True).train().read(400 * MB, out_of_memory_errors=1).poll()
+    forecaster = BatchForecaster()
+    for event in run.events:
+        forecaster.add(event)
+    assert [forecaster.result(failed=f).max_batch_size for f in (False, True)] == [950, 100]
+
+
+@pytest.mark.parametrize(
+    "sign", [{"released_bytes": 5000 * MB}, {"peak_reserved_bytes": 7000 * MB}]
+)
+def test_a_cache_that_was_emptied_between_two_readings_is_not_another_process(sign):
+    run = Simulation().train().poll(5600 * MB)
+    run.fields = sign
+    assert run.read(400 * MB).poll().result().max_batch_size == 950
+
+
+class TriesAlgorithms(torch.nn.Module):
+    """Takes a large workspace for a moment at each new shape, as `cudnn.benchmark` does."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def forward(self, inputs):
+        if inputs.shape not in self.seen:
+            self.seen.add(inputs.shape)
+            torch.empty(20 * MB, dtype=torch.uint8)
+        return inputs
+
+
+def test_cudnns_trial_workspaces_are_left_out_of_the_forecast():
+    pytest.importorskip("torch", "2.8", reason="MemTracker misses the weights in older versions")
+    usual = dataclasses.replace(CASES["convnet"], last_batch=0.5, validation=1)
+    trying = dataclasses.replace(
+        usual, model=lambda: torch.nn.Sequential(TriesAlgorithms(), usual.model())
+    )
+    limit, room = true_limit(usual, 4 * usual.batch_size)
+    events, peak = train(trying, usual.batch_size)
+    assert peak > 2 * train(usual, usual.batch_size)[1]
+    found = forecast(events, room)
+    assert 0.65 * limit <= found.max_batch_size <= limit  # from the forward pass alone
+    assert says(found, "cuDNN")
+
+
+def test_after_cudnns_trials_the_cache_that_grows_back_bounds_the_true_peak():
+    run = Simulation(cudnn_benchmark=True, reserved_bytes=1400 * MB)
+    run.read(100 * MB, through=9000 * MB).train()
+    run.peak = 1400 * MB
+    assert 800 <= run.poll().result().max_batch_size <= 950
 
 
 def test_the_last_attempt_that_trained_is_used():

@@ -39,6 +39,17 @@ def test_a_run_without_an_end_is_running_only_while_its_writer_lives(tmp_path):
         ("ValueError", "the cache is out of memory", "exception"),
         ("OutOfMemoryError", "Tried to allocate 2 GiB", "cuda_out_of_memory"),
         ("RuntimeError", "CUDA error: out of memory", "cuda_out_of_memory"),
+        *(
+            ("RuntimeError", words, "cuda_out_of_memory")
+            for words in (
+                "MPS backend out of memory (MPS allocated: 17.1 GB, other allocations: 1 GB)",
+                "HIP error: out of memory",
+                "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+                "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+                "NCCL error: unhandled cuda error. Last error: Cuda failure 2 'out of memory'",
+                "NCCL error: unhandled cuda error. Last error: Failed to CUDA calloc 1024 bytes",
+            )
+        ),
         ("MemoryError", None, "host_out_of_memory"),
         ("RuntimeError", "DefaultCPUAllocator: can't allocate memory", "host_out_of_memory"),
         ("RuntimeError", "DataLoader worker (pid 7) is killed by signal: Killed.", "exception"),

@@ -6,7 +6,7 @@ import pytest
 
 from tests.report.runs import EPOCH, GB, Process, codes
 from trainvitals import Agent, Event, Source
-from trainvitals.pipeline.events import FindingEvent, HealthEvent
+from trainvitals.pipeline.events import AllocatorEvent, FindingEvent, HealthEvent
 from trainvitals.report.rules.analysis import read_report
 
 
@@ -93,6 +93,40 @@ def test_throttling_is_told_from_the_ordinary_power_cap(tmp_path, reason, clock,
     for finding in found.values():
         assert finding.evidence["throttled_frac"] == pytest.approx(1 / 3, abs=0.01)
         assert f"{clock} of 1980 MHz" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("clock", "limit_w", "default_w", "expected"),
+    [
+        (900, 70, 70, []),
+        (600, 70, None, []),
+        (900, 60, 70, ["power_throttling"]),
+        (300, 70, 70, ["power_throttling"]),
+        (700, 300, None, ["power_throttling"]),
+    ],
+)
+def test_a_small_board_at_its_stock_power_limit_is_normal(
+    tmp_path, clock, limit_w, default_w, expected
+):
+    clocks = {"sm_clock_mhz": clock, "max_sm_clock_mhz": 1590}
+    limits = {"power_limit_w": limit_w, "default_power_limit_w": default_w}
+    assert list(findings_of(ten_minutes(tmp_path).gpu(**clocks, **limits))) == expected
+
+
+@pytest.mark.parametrize(
+    ("growing", "expected"),
+    [("cache", []), ("tensors", ["gpu_memory_creep"]), ("another library", ["gpu_memory_creep"])],
+)
+def test_a_growing_cache_is_no_leak(tmp_path, growing, expected):
+    def grown(seconds, *by):
+        return int((10 + seconds / 50 * (growing in by)) * GB)
+
+    process = ten_minutes(tmp_path).gpu(memory_used_bytes=lambda t: grown(t, growing))
+    for seconds in range(0, 600, 5):
+        tensors, reserved = grown(seconds, "tensors"), grown(seconds, "tensors", "cache")
+        counts = {"allocated_bytes": tensors, "reserved_bytes": reserved}
+        process.add(AllocatorEvent, time=process.began + seconds, index=0, **counts)
+    assert list(findings_of(process)) == expected
 
 
 def test_another_process_on_the_gpu_is_reported_and_its_memory_is_not_the_jobs(tmp_path):

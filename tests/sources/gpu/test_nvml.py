@@ -10,13 +10,17 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+from msgspec.structs import replace
 
 from tests import simulated_nvml as sim
+from tests.report.runs import Process, codes
 from tests.simulated_nvml import gpu_uuid, mig_uuid
 from tests.sources.fake_clock import FakeClock
 from trainvitals.pipeline.events import FindingEvent, GpuEvent
 from trainvitals.pipeline.plugins import Progress, Run
+from trainvitals.pipeline.rundir.launch import detect_launch
 from trainvitals.pipeline.rundir.layout import rank_folder
+from trainvitals.report.rules.analysis import read_report
 from trainvitals.sources.gpu.nvml import processes as gpu_processes
 from trainvitals.sources.gpu.nvml.driver import DriverError
 from trainvitals.sources.gpu.nvml.source import NvmlSource
@@ -143,6 +147,7 @@ def test_a_poll_gives_every_reading_in_the_units_of_its_name(node, capsys):
         fan_pct=45,
         power_w=250,
         power_limit_w=400,
+        default_power_limit_w=400,
         energy_j=0,
         energy_source="counter",
         sm_clock_mhz=1410,
@@ -153,6 +158,31 @@ def test_a_poll_gives_every_reading_in_the_units_of_its_name(node, capsys):
         ecc_uncorrected=1,
     )
     assert said(capsys) == []
+
+
+def test_utilisation_is_the_mean_of_the_drivers_history_since_the_last_poll(node, capsys):
+    node.install(gpus=1, history_ms=400, util_pct=7)
+    source = node.start()
+
+    def polled_at(history_ms):
+        node.steer(history_ms=history_ms)
+        (event,) = node.poll(source)
+        return event.util_pct, event.util_window_s
+
+    assert polled_at(400) == (7, None)  # what the driver has so far may be older than the run
+    assert polled_at(1400) == (50, 1.0)
+    assert polled_at(1400) == (7, None)
+    assert polled_at(1600) == (80, 0.2)
+    assert (source.interval, said(capsys)) == (1.0, [])
+
+
+def test_without_a_history_polls_come_at_uneven_times_and_as_often(node):
+    source, intervals = node.start(), []
+    for _ in range(100):
+        node.poll(source)
+        intervals.append(source.interval)
+    assert 0.75 <= min(intervals) < 0.8 < 1.2 < max(intervals) <= 1.25
+    assert sum(intervals) == pytest.approx(100, rel=0.01)
 
 
 def test_the_fan_is_read_only_on_request(node):
@@ -442,6 +472,54 @@ def test_granted_gpus_are_the_jobs_and_otherwise_the_trainers(node, variables, u
     node.install(gpus=4)
     node.env(**variables)
     assert list(node.polled(node.start(node_devices=used))) == expected
+
+
+def report_on(node, source, folder, *, change):
+    """The report on a minute of this source's own events."""
+    process = Process(folder).batches(600)
+    for second in range(60):
+        if second == 5:
+            change()
+        process.events += [replace(e, time=process.began + second) for e in node.poll(source)]
+    process.end().save()
+    return read_report(folder)
+
+
+@pytest.mark.parametrize("known_by", ["its process", "its device"])
+def test_gpus_that_were_polled_until_the_jobs_own_was_known_are_not_counted(
+    node, tmp_path, known_by
+):
+    node.install(gpus=8)
+    source = node.start()
+
+    def start_training():
+        if known_by == "its process":
+            node.steer(processes={5: [(sim.CALLER, GIB)]})
+        else:  # in a container, the driver's process ids mean nothing
+            source.run._progress.device = 5
+
+    report = report_on(node, source, tmp_path / "run", change=start_training)
+    assert [gpu.index for gpu in report.gpus] == [5]
+    assert "#SBATCH --gpus-per-node=1" in report.request.sbatch
+    assert " 1 x Simulated GPU" in report.paper_paragraph
+
+
+@pytest.mark.parametrize(("neighbours_gpu", "findings"), [(1, []), (0, ["shared_gpu"])])
+def test_a_neighbour_shares_a_gpu_only_if_the_job_is_on_it(
+    node, tmp_path, neighbours_gpu, findings
+):
+    processes = {0: [(sim.CALLER, GIB)], 1: []}
+    node.install(processes=processes)
+    node.env(CUDA_VISIBLE_DEVICES="0,1")
+    processes[neighbours_gpu].append((1, GIB))
+    node.steer(processes=processes)
+    report = report_on(node, node.start(), tmp_path / "run", change=lambda: None)
+    assert codes(report) == findings
+
+
+def test_ranks_that_deepspeed_started_are_one_job():
+    launch = detect_launch({"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "LOCAL_SIZE": "8"})
+    assert launch.local_world_size == 8
 
 
 def test_on_a_shared_machine_the_launcher_narrows_to_where_the_job_runs(node, idle_child):

@@ -75,7 +75,9 @@ class _AttemptReadings:
         self.devices: dict[int, _GpuMemory] = {}
         self.batches: list[ProbedBatch] = []
         self.index: int | None = None  # of the GPU that it trains on, once a batch has ended
-        self.earlier_errors = 0  # such as those of a search for the batch size
+        # Those of a search for the batch size, and those after which a batch still got through.
+        self.harmless_errors = 0
+        self._errors_at_start = 0
         self._open: ProbedBatch | None = None
 
     def device(self, index: int) -> _GpuMemory:
@@ -87,7 +89,7 @@ class _AttemptReadings:
         if event.phase is None or allocated is None or peak is None:
             return
         if event.phase == "start":
-            self._open = None
+            self._open, self._errors_at_start = None, event.out_of_memory_errors or 0
             if event.stage and event.samples and event.samples > 0:
                 self._open = ProbedBatch(
                     event.stage, event.samples, max(0, event.elements or 0) or None
@@ -99,8 +101,11 @@ class _AttemptReadings:
         if event.phase == "end":
             self._open = None
             self._keep(batch)
+            errors = event.out_of_memory_errors or 0
             if batch.stage == "train" and self.index is None:
-                self.index, self.earlier_errors = event.index, event.out_of_memory_errors or 0
+                self.index, self.harmless_errors = event.index, errors
+            elif "optimizer" in batch.readings or batch.stage != "train":
+                self.harmless_errors += max(errors - self._errors_at_start, 0)
 
     def _keep(self, batch: ProbedBatch) -> None:
         self.batches.append(batch)
@@ -139,7 +144,7 @@ class BatchForecaster:
             return None
         device = attempt.device(attempt.index)
         capacity = device.total or device.limit
-        memory = BatchMemory(attempt.batches, attempt.model, device.peak)
+        memory = BatchMemory(attempt.batches, attempt.model, device.peak, device.cudnn_benchmark)
         if capacity is None or memory.demands[0].per_sample <= 0:
             return None
 
@@ -167,7 +172,7 @@ class BatchForecaster:
             )
         # cuDNN tries workspaces that do not fit, and goes on with a smaller one.
         caught = (device.cudnn_benchmark or memory.had_trials) and not failed
-        if device.errors > attempt.earlier_errors and not caught:
+        if device.errors > attempt.harmless_errors and not caught:
             forecast = memory.batch_size
             assumptions.append("The GPU ran out of memory in this run, so even this may not fit.")
         return BatchForecast(
@@ -190,11 +195,12 @@ def _assumptions(memory: BatchMemory, limit: Demand) -> list[str]:
         sentences.append("Batches vary; every sample is taken to be as long as the longest seen.")
     if memory.had_trials:
         sentences.append(
-            "Memory that only the first batch used, as for cuDNN's trials, is left out."
+            "Memory that only the first batch used, as for cuDNN's trials, is left out. It hid the "
+            "true peak, so a larger batch may fit."
         )
     if memory.estimated:
         sentences.append("The backward pass's own peak is estimated from what forward kept.")
-    if memory.bounded:
+    if memory.bounded and not memory.had_trials:
         sentences.append("A higher peak hid the backward pass's own, so a larger batch may fit.")
     elif memory.gradients_blur and limit.point == "training":
         sentences.append(

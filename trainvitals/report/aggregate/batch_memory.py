@@ -26,6 +26,8 @@ class Reading(NamedTuple):
     allocated: int
     peak: int
     cumulative: int | None
+    reserved: int | None
+    released: int | None
 
 
 @dataclass
@@ -44,7 +46,9 @@ class ProbedBatch:
             phase != "optimizer" and phase != "end" and "backward" in self.readings
         )
         peak = max([peak, *(r.peak for r in self.readings.values())])  # the user may reset it
-        self.readings[phase] = Reading(allocated, peak, event.cumulative_bytes)
+        self.readings[phase] = Reading(
+            allocated, peak, event.cumulative_bytes, event.reserved_bytes, event.released_bytes
+        )
         self.largest_tensor = event.largest_new_bytes or self.largest_tensor
 
     def ending_with_backward(self) -> "ProbedBatch":
@@ -87,30 +91,37 @@ def _left_by_evaluation(batches: Sequence[ProbedBatch], first: ProbedBatch) -> i
     return max(0, min(before[-1].end.allocated, first.start.allocated) - before[0].start.allocated)
 
 
-def _without_trials(batches: Sequence[ProbedBatch]) -> list[ProbedBatch] | None:
-    """The batches with their peaks hidden, or None if the first allocated no more than its like.
+def _without_trials(batches: Sequence[ProbedBatch], expected: bool) -> list[ProbedBatch] | None:
+    """The batches with their peaks hidden, or None if nothing suggests trials.
 
     With `cudnn.benchmark`, the first batch of each shape tries out workspaces that are never used
-    again. They set the peak, so what the forward pass kept has to stand in for it.
+    again, and they set the peak. A later batch of the same shape shows what is really needed.
     """
     first, *later = (batch for batch in batches if batch.stage == "train")
-    phases = [phase for phase in ("start", "forward", "backward") if phase in first.readings]
-    alike = (b for b in later if b.size == first.size and b.readings.keys() >= set(phases))
-    if (again := next(alike, None)) is None or len(phases) < 3:
+    phases = ("start", "forward", "backward")
+    alike = [b for b in (first, *later) if b.size == first.size and b.readings.keys() >= {*phases}]
+    if len(alike) < 2 or alike[0] is not first:
         return None
-    once, usual = ([b.readings[phase].cumulative or 0 for phase in phases] for b in (first, again))
-    extra = (once[-1] - once[0]) - (usual[-1] - usual[0])
+    once, usual = ([batch.readings[phase] for phase in phases] for batch in alike[:2])
+    made_once, made_usually = (
+        (r[-1].cumulative or 0) - (r[0].cumulative or 0) for r in (once, usual)
+    )
     # Some of it stays, such as cuBLAS's workspace or a lazy module's weights.
-    extra -= max(first.after_backward.allocated - first.start.allocated, 0)
-    rise = first.after_backward.peak - first.start.allocated
-    if not all(usual) or extra <= _TRIAL_FRAC * rise:
+    extra = made_once - made_usually - max(once[-1].allocated - once[0].allocated, 0)
+    if not expected and extra <= _TRIAL_FRAC * (once[-1].peak - once[0].allocated):
         return None
+    peak = first.end.peak
+    # Trials end by emptying the cache, which then grows back only as far as a batch needs.
+    if usual[-1].reserved and usual[-1].released == usual[0].released:
+        state = max(usual[-1].allocated - once[-1].allocated, 0)
+        peak = min(peak, max(usual[-1].reserved - state, *(r.allocated for r in once)))
     hidden = []
     for batch in batches:
-        readings = {phase: r._replace(peak=first.end.peak) for phase, r in batch.readings.items()}
+        flat = peak if batch is first else batch.end.peak
+        readings = {phase: reading._replace(peak=flat) for phase, reading in batch.readings.items()}
         if batch is first:
-            for phase, cumulative in zip(phases, usual, strict=True):
-                readings[phase] = readings[phase]._replace(cumulative=cumulative)
+            for phase, reading in zip(phases, usual, strict=True):
+                readings[phase] = readings[phase]._replace(cumulative=reading.cumulative)
         hidden.append(replace(batch, readings=readings))
     return hidden
 
@@ -118,11 +129,17 @@ def _without_trials(batches: Sequence[ProbedBatch]) -> list[ProbedBatch] | None:
 class BatchMemory:
     """A model of a step's memory. `demands` has each point at which a batch could exhaust it."""
 
-    def __init__(self, batches: Sequence[ProbedBatch], model: ModelEvent | None, peak: int) -> None:
-        hidden = _without_trials(batches)
+    def __init__(
+        self,
+        batches: Sequence[ProbedBatch],
+        model: ModelEvent | None,
+        peak: int,
+        cudnn_benchmark: bool,
+    ) -> None:
+        hidden, highest = _without_trials(batches, cudnn_benchmark), peak
         self.had_trials = hidden is not None
         if hidden is not None:
-            batches, peak = hidden, hidden[0].end.peak
+            batches, peak = hidden, next(b.end.peak for b in hidden if b.stage == "train")
         training = [batch for batch in batches if batch.stage == "train"]
         if any("optimizer" in batch.readings for batch in training):
             training = [batch.ending_with_backward() for batch in training]
@@ -151,7 +168,7 @@ class BatchMemory:
         self.gradients_blur = self._gradients > _BLURRING * per_sample * self.batch_size
 
         held = min(self._held() / first.size * longest, per_sample)
-        stepping = peak - held * self.batch_size
+        stepping = highest - held * self.batch_size
         if self.had_trials:  # the optimizer's temporaries are at most about twice the gradients
             stepping = min(stepping, self._fixed + 2 * self._gradients)
         self.demands = [

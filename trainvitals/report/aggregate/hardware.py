@@ -187,7 +187,7 @@ class Hardware:
         by_device: defaultdict[object, list[Observation]] = defaultdict(list)
         for process in history.processes:
             for device, readings in process.gpus.items():
-                key = device if isinstance(device, str) else (process.host, device)
+                key: object = device if isinstance(device, str) else (process.host, device)
                 by_device[key].append((process, readings))
         gpus = _the_jobs(by_device)
         self.gpus = sorted(gpus.values(), key=lambda gpu: (gpu.host or "", gpu.index))

@@ -3,13 +3,41 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from trainvitals.pipeline.events import GpuEvent
 
-_WINDOW_S = 1.0  # the longest time that one reading looks back over
+_WINDOW_S = 1.0  # the furthest that a reading looks back, if it does not say
 _MOST_WAITING = 8192
 _FEWEST_POLLS = 2
 _LARGEST_STANDARD_ERROR = 0.05
+
+
+@dataclass(slots=True)
+class _Sums:
+    """One GPU's readings, as shares."""
+
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    covered_s: float = 0.0  # as far as the readings say
+
+    def add(self, poll: GpuEvent) -> None:
+        share = min(max((poll.util_pct or 0.0) / 100, 0.0), 1.0)
+        self.count += 1
+        self.total += share
+        self.squares += share * share
+        self.covered_s += poll.util_window_s or 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    def standard_error(self, whole_s: float) -> float:
+        """Only the time that no reading covers is in doubt."""
+        variance = max(self.squares - self.total * self.mean, 0.0) / (self.count - 1)
+        uncovered = max(1 - self.covered_s / whole_s, 0.0) if whole_s > 0 else 1.0
+        return math.sqrt(variance / self.count * uncovered)
 
 
 class TrainingUtilisation:
@@ -17,15 +45,16 @@ class TrainingUtilisation:
 
     def __init__(self) -> None:
         self._spans: deque[list[float]] = deque(maxlen=_MOST_WAITING)
-        self._polls: deque[tuple[float, int, float]] = deque(maxlen=_MOST_WAITING)
-        # By GPU: the number of readings, their sum, and the sum of their squares.
-        self._sums: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+        self._polls: deque[GpuEvent] = deque(maxlen=_MOST_WAITING)
+        self._spanned_s = 0.0
+        self._sums: defaultdict[int, _Sums] = defaultdict(_Sums)  # by GPU
 
     def begin_span(self, time: float) -> None:
         self._spans.append([time, time])
 
     def extend_span(self, time: float) -> None:
         if self._spans:
+            self._spanned_s += time - self._spans[-1][1]
             self._spans[-1][1] = time
             self._match()
 
@@ -33,30 +62,29 @@ class TrainingUtilisation:
         for poll in polls:
             # Another job's kernels count in the reading too.
             if poll.util_pct is not None and not (poll.other_processes or poll.other_memory_bytes):
-                self._polls.append((poll.time, poll.index, min(max(poll.util_pct / 100, 0.0), 1.0)))
+                self._polls.append(poll)
         self._match()
 
     def mean(self, index: int | None) -> float | None:
         """Of one GPU or, with None, of the busiest. Absent if the readings are too few to trust."""
         if index is None:
-            sums = max(self._sums.values(), key=lambda each: each[1] / each[0], default=None)
+            sums = max(self._sums.values(), key=lambda each: each.mean, default=None)
         else:
             sums = self._sums.get(index)
-        if sums is None or sums[0] < _FEWEST_POLLS:
+        if sums is None or sums.count < _FEWEST_POLLS:
             return None
-        count, total, squares = sums
-        variance = max(squares - total * total / count, 0.0) / (count - 1)
-        return total / count if math.sqrt(variance / count) <= _LARGEST_STANDARD_ERROR else None
+        return (
+            sums.mean if sums.standard_error(self._spanned_s) <= _LARGEST_STANDARD_ERROR else None
+        )
 
     def _match(self) -> None:
         spans, polls = self._spans, self._polls
         while spans and polls:
-            (begin, end), (time, index, share) = spans[0], polls[0]
-            if time <= end:
+            (begin, end), poll = spans[0], polls[0]
+            if poll.time <= end:
                 polls.popleft()
-                if time - _WINDOW_S >= begin:
-                    sums = self._sums[index]
-                    sums[:] = sums[0] + 1, sums[1] + share, sums[2] + share * share
+                if poll.time - max(poll.util_window_s or 0.0, _WINDOW_S) >= begin:
+                    self._sums[poll.index].add(poll)
             elif len(spans) > 1:
                 spans.popleft()
             else:

@@ -99,7 +99,7 @@ class Breakdown:
         # A pageable copy also holds the host up while the driver stages it.
         pageable = [each for each in work if each.pageable]
         staging = filter(None, map(self._timeline.launch_of, pageable))
-        unpinned = merged(span[:2] for span in (*pageable, *staging))
+        unpinned = merged([*(each[:2] for each in pageable), *(call[:2] for call in staging)])
         self.pageable_copy_s += length(split(idle, unpinned)[0]) * self._weight
         idle = self._claim("copy", idle, merged([*unpinned, *times("to_device", "to_host")]))
         idle = split(idle, self._held_back(work))[1]

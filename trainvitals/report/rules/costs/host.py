@@ -84,6 +84,8 @@ def checkpoint(run: RunSummary) -> Iterator[Saving]:
 def callback(run: RunSummary) -> Iterator[Saving]:
     # What a hook spends waiting for the GPU is the GPU's work, which it would not save.
     waits = [total for cause in ("sync", "copy") for total in totals_of(run, cause) if total.inside]
+    if run.pace.all.gpu.batches:  # its clock has left that out already
+        waits = []
     for totals in _grouped(totals_of(run, "callback")):
         name = totals[0].name
         hook = (name or "").rpartition(".")[2]

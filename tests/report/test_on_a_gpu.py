@@ -1,0 +1,98 @@
+"""Whole jobs on the simulated GPU, from the Trainer or the loop to the report."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu_check.__main__ import main as gpu_check
+from tests.report.runs import Process
+from tests.simulated_gpu.cases import CASES, RECORDED_VERDICTS, Case, faults
+from tests.simulated_gpu.jobs import FRAMEWORKS, Job, run_job
+from tests.simulated_gpu.recordings import find_recordings
+from trainvitals.cli.main import main
+from trainvitals.report.rules.analysis import read_report
+
+RUN = Path("run")
+
+
+def reported(job, framework="plain"):
+    truths = run_job(job, framework, RUN.absolute())
+    return truths, read_report(RUN)
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(CASES)), ids=list(CASES))
+def test_each_job_gets_the_right_report(number, name):
+    """The benchmark runs every job under both frameworks, at full length and on eight ranks."""
+    case = CASES[name]
+    job = case.job
+    if not callable(job.load_s):  # stalls add up only over many ranks
+        job = dataclasses.replace(job, ranks=min(job.ranks, 3))
+    if job.kernels == Job.kernels:
+        job = dataclasses.replace(job, batches=min(job.batches, 60))
+    truths, report = reported(job, case.frameworks[number % len(case.frameworks)])
+    assert faults(case._replace(job=job), truths, report) == [], report
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(RECORDED_VERDICTS)))
+def test_a_recording_that_is_played_gets_the_right_report(number, name):
+    if not (paths := [path for path in find_recordings() if path.name == name]):
+        pytest.skip("TRAINVITALS_TRACES does not name a folder with this recording")
+    job, verdict = Job(recording=paths[0], batches=60), RECORDED_VERDICTS[name]
+    case = Case(job, verdict, ("starved",) * (verdict == "input_bound"))
+    assert faults(case, *reported(job, FRAMEWORKS[number % 2])) == []
+
+
+def test_the_progress_bar_top_and_the_table_of_time_use_the_gpus_clock(capsys):
+    [truth], report = reported(Job(load_s=0.1, batches=60), "lightning")
+    assert report.data_wait_frac > 0.9  # on the host
+    assert truth.progress_bar["data_wait%"] == pytest.approx(5, abs=1)
+    assert report.time.data_wait_s / report.time.compute_s == pytest.approx(0.05, abs=0.01)
+    assert main(["top", "--once", str(RUN)]) == 0
+    assert "data wait 5%" in capsys.readouterr().out
+
+
+def test_waiting_for_the_gpu_in_the_progress_bar_is_compute():
+    time = reported(Job(syncs=True, batches=60), "lightning")[1].time
+    assert time.other_s < 0.03 * time.compute_s
+
+
+def test_a_driver_with_no_history_is_not_polled_in_step_with_the_batches():
+    job = Job(callback_s=0.15, nvml="without history")  # four batches a second
+    [truth], report = reported(job, "lightning")
+    assert report.gpu_busy_frac == pytest.approx(truth.busy_frac, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("job", "verdict"),
+    [
+        (Job(syncs=True), "compute_bound"),
+        (Job(load_s=0.15), "input_bound"),
+        (Job(kernels=200, launch_s=0.02, gpu_s=0.005), "host_bound"),
+        (Job(copy_s=0.1, pinned=False), "host_bound"),
+        (Job(augment_s=0.05), "inconclusive"),
+        (Job(syncs=True, watched=False), "inconclusive"),
+    ],
+)
+def test_without_nvml_as_under_rocm_there_is_no_busy_share_and_the_gpu_is_still_requested(
+    job, verdict
+):
+    framework = "lightning" if job.watched else "plain"
+    _, report = reported(dataclasses.replace(job, nvml=None, batches=30), framework)
+    assert (report.verdict, report.gpu_busy_frac) == (verdict, None)
+    assert "#SBATCH --gpus-per-node=1" in report.request.sbatch
+    assert "1 x GPU" in report.paper_paragraph
+
+
+def test_the_check_for_real_hardware_passes_on_the_simulation(monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert gpu_check([]) == 0, capsys.readouterr().out
+    assert "10 of 10 jobs are right" in capsys.readouterr().out
+
+
+def test_a_device_that_cannot_be_timed_gets_no_verdict_and_no_costs(tmp_path):
+    Process(tmp_path).batches(100, wait=0.02, compute=0.005, other=0.075, device="mps").end().save()
+    report = read_report(tmp_path)
+    assert (report.verdict, report.speedup_if_fed, report.findings) == ("inconclusive", None, [])
+    assert "mps, whose work cannot be timed" in report.summary
+    assert [cost.cause for cost in report.costs] == ["startup"]
