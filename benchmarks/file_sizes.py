@@ -1,64 +1,77 @@
-"""Bytes and files that one rank with one GPU writes in an hour, from each kind's real size."""
+"""All the bytes that one rank with one GPU writes, for each step of a real Lightning fit.
 
+The GPU's polls come from the simulated driver. Its times in each step are random, which is the
+hardest case for compression.
+"""
+
+import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measuring import quiet_scratch
-from tests.readers import events
+from benchmarks.measuring import judge, quiet_scratch
 from tests.simulated_nvml import driver_env
 
-STEPS_A_SECOND = 5
+STEP_S = 0.2
+FIRST, LAST = 100, 400  # the steps between which the files' growth is measured
 
 
-def bytes_per_event(event, rank):
-    """Through the default sinks: the growth of the folder for a thousand more events."""
-    from trainvitals import Agent
+def with_gpu_times(publish):
+    from msgspec.structs import replace
 
-    sizes = []
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
-    for count in (1, 1001):
-        with quiet_scratch() as folder:
-            with Agent({"sources": {}}, dir=folder) as agent:
-                for _ in range(count):
-                    agent.publish(event)
-            sizes.append(sum(f.stat().st_size for f in Path(folder).rglob("*") if f.is_file()))
-    return (sizes[1] - sizes[0]) / 1000
+    from trainvitals import StepEvent
+
+    chance = random.Random(0)
+    names = [n for n in StepEvent.__struct_fields__ if n.startswith("gpu_") and n.endswith("_s")]
+
+    def publishing(self, event):
+        times = {name: round(chance.uniform(0, STEP_S / 4), 7) for name in names}
+        publish(self, replace(event, device="cuda:0", **times))
+
+    return publishing
 
 
-def measure():
-    import msgspec
+def measure(config):
+    import lightning as L
     import torch
 
     from tests.toys import Toy, loader, trainer
-    from trainvitals import GpuEvent, HostEvent, StepEvent, VitalsMonitor
+    from trainvitals import VitalsMonitor
+    from trainvitals.sources.training.token_counts import TokenCounts
 
     torch.cuda.is_available = lambda: False  # a CUDA build would believe the simulated driver
+    TokenCounts.publish = with_gpu_times(TokenCounts.publish)
+    sizes = []
+
+    class Scales(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index in (FIRST, LAST):
+                sizes.append({file.name: file.stat().st_size for file in Path(folder).iterdir()})
+
     with quiet_scratch() as folder:
-        trainer(VitalsMonitor(dir=folder)).fit(Toy(step_s=0.02), loader(100))
-        files = len(os.listdir(folder))
-        latest = {kind: events(folder, kind)[-1] for kind in ("step", "gpu", "host")}
-    step = latest["step"]
-    step |= {"gpu_busy_s": step["compute_s"], "gpu_idle_s": step["other_s"]}  # as long as real ones
-    an_hour = {"step": 3600 * STEPS_A_SECOND, "gpu": 3600, "host": 720}
-    print(f"With the defaults at {STEPS_A_SECOND} steps a second; rank 0 left {files} files")
-    for rank in (0, 1):
-        each = {
-            kind: bytes_per_event(msgspec.convert(event, StepEvent | GpuEvent | HostEvent), rank)
-            for kind, event in latest.items()
-        }
-        hourly = sum(each[kind] * an_hour[kind] for kind in each)
-        parts = ", ".join(f"{size:.0f} B a {kind} event" for kind, size in each.items())
-        print(f"  rank {rank}: {parts}; {hourly / 1e6:.1f} MB an hour")
+        monitor = VitalsMonitor(config, dir=folder)
+        trainer(monitor, Scales(), log_every_n_steps=50).fit(Toy(step_s=STEP_S), loader(LAST + 1))
+    grown = {name: size - sizes[0].get(name, 0) for name, size in sizes[1].items()}
+    print(json.dumps({name: size / (LAST - FIRST) for name, size in grown.items()}))
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "benchmarks.file_sizes", "measure"]
-        subprocess.run(command, env={**os.environ, **driver_env(Path(folder), gpus=1)}, check=True)
+        options = {"env": {**os.environ, **driver_env(Path(folder), gpus=1)}, "stdout": -1}
+        jobs = {
+            config: subprocess.Popen([sys.executable, "-m", __spec__.name, config], **options)
+            for config in ("default", "slurm")
+        }
+        found = {config: json.loads(job.communicate()[0]) for config, job in jobs.items()}
+    print(f"Bytes written for each step, at {1 / STEP_S:.0f} steps a second")
+    for config, files in found.items():
+        jsonl = sum(size for name, size in files.items() if name.startswith("events.jsonl"))
+        print(f"  {config}: {sum(files.values()):,.0f} in {len(files)} files; JSONL {jsonl:,.0f}")
+    judge("target under 150 with slurm", sum(found["slurm"].values()) < 150)
 
 
 if __name__ == "__main__":
-    measure() if "measure" in sys.argv else main()
+    measure(sys.argv[1]) if sys.argv[1:] else main()
