@@ -28,7 +28,7 @@ def with_gpu_times(publish):
     names = [n for n in StepEvent.__struct_fields__ if n.startswith("gpu_") and n.endswith("_s")]
 
     def publishing(self, event):
-        times = {name: round(chance.uniform(0, STEP_S / 4), 7) for name in names}
+        times = {name: round(chance.uniform(0, STEP_S / 4), 6) for name in names}
         publish(self, replace(event, device="cuda:0", **times))
 
     return publishing

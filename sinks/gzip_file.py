@@ -13,7 +13,6 @@ from trainvitals.pipeline.gzip_members import (
 )
 from trainvitals.sinks.append_file import AppendFile
 
-_LEVEL = 4
 _LARGEST_MEMBER_BYTES = 4 * LONGEST_LINE_BYTES
 
 
@@ -38,7 +37,9 @@ class GzipFile:
         start = b""
         if deflater is None or size >= MEMBER_BYTES:
             start = self._ending() + HEADER
-            deflater, checksum, size = zlib.compressobj(_LEVEL, wbits=-zlib.MAX_WBITS), 0, 0
+            # Filtered, since a short match among random digits costs more than it saves.
+            deflater = zlib.compressobj(wbits=-zlib.MAX_WBITS, strategy=zlib.Z_FILTERED)
+            checksum = size = 0
         await self._file.append(
             start + deflater.compress(lines) + deflater.flush(zlib.Z_SYNC_FLUSH)
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import trainvitals.testing
 from tests.processes import run
 from tests.readers import events, filled
 from trainvitals import Agent
@@ -87,3 +88,9 @@ def test_the_installed_example_plugin_is_found_by_its_short_names():
     with closing(sqlite3.connect("run/run.db")) as db:
         assert db.execute("SELECT count(*) FROM events WHERE kind = 'step'").fetchone() == (3,)
     assert int(filled("run/disk.space.csv")[0]["free_bytes"]) > 0
+
+
+def test_the_reference_has_every_public_name():
+    reference = (CHECKOUT / "docs/reference.md").read_text()
+    names = [*trainvitals.__all__, *trainvitals.testing.__all__]
+    assert [name for name in names if not re.search(rf"`(\w+\()?{name}\b", reference)] == []

@@ -230,7 +230,8 @@ class GpuTimer:
                         sums[1] + wait_s,
                         sums[2] + starved_s,
                     )
-        rounded = {name: round(s, 7) for name, s in figures.items() if s is not None}
+        # To 1 µs, which is about what a CUDA event resolves.
+        rounded = {name: round(s, 6) for name, s in figures.items() if s is not None}
         self._publish(replace(event, **rounded))
 
 
