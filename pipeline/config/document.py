@@ -110,6 +110,8 @@ def from_file(path: Path, file: str) -> ConfigNode:
             hint = "; indent with spaces, not tabs"
         elif any("\xa0" in near for near in lines[max(0, line - 2) : line]):
             hint = "; this line or the one before has a no-break space, as pasted from a web page"
+        elif lines[line - 1].startswith("```"):
+            hint = "; remove the ``` lines, which belong to the page that this was copied from"
         elif "${" in lines[line - 1]:
             hint = '; inside {...} or [...], quote a variable: "${NAME}"'
         elif error.context and error.context_mark:

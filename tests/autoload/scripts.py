@@ -127,6 +127,17 @@ def no_loader():
 
 
 @script
+def time_major():
+    model = nn.TransformerEncoderLayer(8, 1, 8)
+    fit(
+        model,
+        torch.optim.Adam(model.parameters()),
+        [(torch.randn(35, 2, 8), torch.ones(35, 2, 8))] * 4,
+    )
+    return model
+
+
+@script
 def slow_get_batch():
     model, optimizer = trainee()
     for _ in range(60):

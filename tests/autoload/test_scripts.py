@@ -130,3 +130,7 @@ def test_the_scripts_own_agent_takes_over(folder):
 
 def test_a_process_that_never_trains_is_not_recorded(folder):
     assert not (folder / "helper").exists()
+
+
+def test_a_sequences_length_is_not_taken_for_its_samples(folder):
+    assert batches(folder / "time_major", "samples") == [None] * 4

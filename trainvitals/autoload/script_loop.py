@@ -54,6 +54,7 @@ class ScriptLoop:
         self._from_loader = False  # likewise
         self._stepping: int | None = None  # the id of the optimizer whose step is under way
         self._fetching = self._calls = self._backwards = 0  # how deeply each is nested
+        self._time_major = False  # so the first dimension of a model's input may not be samples
         self._calls_seen = True
         self._called = False  # since the last step
         self._step = self._first_step = step
@@ -63,6 +64,8 @@ class ScriptLoop:
 
     def watch(self, models: Sequence[Any], optimizers: Collection[Any]) -> None:
         self._models, self._optimizers = list(map(weakref.ref, models)), optimizers
+        layers = (layer for model in models for layer in model.modules())
+        self._time_major = any(vars(layer).get("batch_first") is False for layer in layers)
         for model in reversed(models):  # the report names the last
             self._recorder.watch(model, list(optimizers))
 
@@ -128,7 +131,8 @@ class ScriptLoop:
                 begins = evaluating or not same_data
             if begins:
                 self._end_batch()
-                self._begin_batch("val" if evaluating else "train", _inputs(args, kwargs))
+                inputs = None if self._time_major else _inputs(args, kwargs)
+                self._begin_batch("val" if evaluating else "train", inputs)
         if self._stage == "train" and self._calls == 1 and not self._backwards:
             self._forwarded = True
             self._recorder.phase("forward")

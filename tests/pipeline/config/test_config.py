@@ -85,6 +85,7 @@ def wiring(config):
         ("run: {dir: vitals.yaml/inside}", "vitals.yaml is not a folder"),
         ("run: {dir: /proc/runs}", ":1: run.dir: cannot write to /proc/runs"),
         ("run:\n\tdir: x", ":2: not valid YAML"),
+        ("```yaml\nrun:\n```", "remove the ``` lines"),
         ("run:\n  dir:\xa0x\n  summary: no", "has a no-break space"),
         (
             OPTIONS + "    url: x\n    tries: many",
