@@ -196,6 +196,10 @@ class Runtime:
             last_call = min(time.monotonic() + PATIENCE_S, max(deadline, time.monotonic() + 0.2))
             _wait_until(lambda: self._heartbeat.finished, last_call)
 
+        def give_up() -> None:
+            for worker in workers:
+                worker.abandon()
+
         despite_interrupts(
             drain,
             sum_up,
@@ -203,7 +207,7 @@ class Runtime:
             lambda: self._stop_sinks(deadline),
             self._say_losses,
             release_folder,
-            hurry=lambda: [worker.abandon() for worker in workers],
+            hurry=give_up,
         )
 
     def _stop_sinks(self, deadline: float) -> None:

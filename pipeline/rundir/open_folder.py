@@ -55,17 +55,11 @@ class OpenFolder:
 
     def write(self, name: str, data: bytes) -> None:
         """Replaces a file atomically."""
-        with self.replacing(name) as stream:
-            stream.write(data)
-
-    @contextlib.contextmanager
-    def replacing(self, name: str) -> Iterator[io.BufferedWriter]:
-        """A stream that becomes the file `name` if the block succeeds."""
         spare = spare_name(name)
         try:
             flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC
             with io.BufferedWriter(self.open(spare, flags)) as stream:
-                yield stream
+                stream.write(data)
             self.rename(spare, name)
         finally:
             self.remove(spare)

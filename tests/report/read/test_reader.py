@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from tests.report.runs import Process, finish, in_step, with_loss
+from trainvitals import Agent
 from trainvitals.pipeline.encoding import json_lines, json_text
 from trainvitals.pipeline.events import MetricsEvent, ModelEvent
 from trainvitals.pipeline.faults import ConfigError
@@ -216,3 +217,11 @@ def test_any_value_in_any_field_still_gives_every_view(seed):
         assert shown.get().count("Verdict") == 2
         assert json.loads(json_text(report))["verdict"] == report.verdict
         assert 'id="verdict"' in render_page(report, history)
+
+
+def test_a_later_run_that_only_tested_is_passed_over_for_the_one_that_trained(capsys):
+    for version, stage in enumerate(("train", "train", "test")):
+        with Agent({"sources": {"batch": None}}, dir=f"logs/version_{version}") as agent:
+            list(agent.steps(range(3), stage))
+    assert find_run(Path("logs")) == Path("logs/version_1")
+    assert "version_2 is newer, but did not train" in capsys.readouterr().err
