@@ -57,7 +57,7 @@ def recorded(path):
         ("Lightning", "lightning", {}),
         ("plain", "plain", {}),
         ("plain, not watched", "plain", {"watched": False}),
-        ("plain, no NVML history", "plain", {"nvml": "without history", "batches": 480}),
+        ("plain, no NVML history", "plain", {"nvml": "without history"}),
     ):
         findings = ("starved",) * (verdict == "input_bound")
         case = Case(dataclasses.replace(job, **changes), verdict, findings)

@@ -72,6 +72,7 @@ class StepEvent(Event, tag="step", frozen=True, kw_only=True, gc=False):
     # The part of gpu_wait_s in which the GPU had run out of earlier work.
     gpu_starved_s: Annotated[float | None, Figure("GPU starved of data", "s", "sum")] = None
     gpu_optimizer_lead_s: float | None = None  # the host's least lead around the optimizer step
+    gpu_paced_s: float | None = None  # the passes and steps at whose end the GPU had caught up
 
     @property
     def wall_s(self) -> float:

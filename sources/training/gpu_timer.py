@@ -20,6 +20,7 @@ _WORK = ("transfer", "compute", "forward", "backward", "optimizer")
 _WITH_PHASES = {activity: activity for activity in ("data_wait", *_WORK)}
 _WITHOUT_PHASES = _WITH_PHASES | dict.fromkeys(("forward", "backward", "optimizer"), "compute")
 _BRIEF_S = 2e-4  # a gap this short on the host is not worth a marker
+_CAUGHT_UP_S = 5e-4  # of queued work
 _LONG_BATCH_S = 0.02  # from here on, markers for every phase cost next to nothing
 _PHASES_EVERY = 8  # shorter batches
 _MOST_STRETCHES = 2048  # in one batch
@@ -195,7 +196,9 @@ class GpuTimer:
             times.add(activity, gpu_s - dry_s)
             if activity == "data_wait":  # the rest of a fetch is work that the loader queued
                 times.add("starved", min(gpu_s - dry_s, max(host_s - lead_s - dry_s, 0.0)))
-            elif activity == "optimizer":
+            elif activity in _WORK and activity != "transfer" and self._lead_s < _CAUGHT_UP_S:
+                times.add("paced", gpu_s - dry_s)
+            if activity == "optimizer":
                 times.optimizer_lead_s = min(times.optimizer_lead_s, lead_s, self._lead_s)
         stretches.clear()  # a traceback may outlive this call
         for stage in stages:
@@ -212,6 +215,7 @@ class GpuTimer:
         figures["gpu_busy_s"] = busy_s
         if "backward" in times.seconds:
             figures["gpu_backward_s"] = get("backward")
+            figures["gpu_paced_s"] = get("paced", 0.0)
             if event.forward_s is not None:
                 figures["gpu_forward_s"] = get("forward")
             if event.optimizer_s is not None and "optimizer" in times.seconds:

@@ -10,6 +10,7 @@ import pytest
 from tests.processes import TRAINVITALS, finish, run, script, start
 from tests.readers import events, rows
 from tests.simulated_nvml import driver_env
+from trainvitals.cli.child import run_portably
 
 RUN = [*TRAINVITALS, "run", "--dir", "run", "--"]
 
@@ -113,3 +114,18 @@ def test_without_the_launcher_a_trainer_gets_nothing():
     from tests.toys import trainer
 
     assert trainer().callbacks == []
+
+
+def test_without_posix_signals_the_command_is_found_on_its_own_path(tmp_path, monkeypatch):
+    """Given a bare `python`, Windows would start the one beside the base interpreter."""
+    (program := tmp_path / "python").touch(0o755)
+    started = []
+
+    def refuse(arguments, **_):
+        started.append(arguments)
+        raise PermissionError
+
+    monkeypatch.setattr("subprocess.Popen", refuse)
+    with pytest.raises(PermissionError):
+        run_portably(["python", "train.py"], {"PATH": str(tmp_path)}, print)
+    assert started == [[str(program), "train.py"]]

@@ -30,7 +30,9 @@ def test_each_job_gets_the_right_report(number, name):
         job = dataclasses.replace(job, ranks=min(job.ranks, 3))
     if job.kernels == Job.kernels:
         job = dataclasses.replace(job, batches=min(job.batches, 60))
-    truths, report = reported(job, case.frameworks[number % len(case.frameworks)])
+    truths, report = reported(
+        job, "plain" if job.ranks > 3 else case.frameworks[number % len(case.frameworks)]
+    )
     assert faults(case._replace(job=job), truths, report) == [], report
 
 
@@ -57,8 +59,11 @@ def test_waiting_for_the_gpu_in_the_progress_bar_is_compute():
     assert time.other_s < 0.03 * time.compute_s
 
 
-def test_a_driver_with_no_history_is_not_polled_in_step_with_the_batches():
-    job = Job(callback_s=0.15, nvml="without history")  # four batches a second
+@pytest.mark.parametrize("sampled_s", [120.0, 0.0], ids=["early", "late"])
+def test_a_driver_with_no_history_is_not_polled_in_step_with_the_batches(sampled_s, monkeypatch):
+    monkeypatch.setattr("trainvitals.sources.gpu.nvml.source._SAMPLED_S", sampled_s)
+    batches = 30 if sampled_s else 120
+    job = Job(callback_s=0.15, nvml="without history", batches=batches)  # four batches a second
     [truth], report = reported(job, "lightning")
     assert report.gpu_busy_frac == pytest.approx(truth.busy_frac, abs=0.05)
 

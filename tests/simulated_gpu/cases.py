@@ -79,6 +79,9 @@ CASES = {
         ("straggler",),
         "Rank 1 has a slow GPU: the same work takes 1.20 times",
     ),
+    "DDP, slow network": Case(
+        Job(ranks=2, collective_s=0.05, batches=40), "inconclusive", says="waiting for the network"
+    ),
     "DDP, loaders stall in turn": Case(
         Job(ranks=8, load_s=_stall, syncs=True), "input_bound", ("starved",), "different steps"
     ),

@@ -181,9 +181,9 @@ class Machine:
         while self._next_timer <= moment:
             timer = min(self._timers, key=lambda timer: timer[0])
             self.now = max(self.now, timer[0])
+            timer[2]()
             timer[0] += timer[1]()
             self._schedule()
-            timer[2]()
         if moment > self.now:
             self.now = moment
 

@@ -1,6 +1,8 @@
 """Turns one device's readings into events. A reading that fails costs only its own fields."""
 
+import contextlib
 from collections.abc import Callable
+from statistics import fmean
 from typing import TypeVar
 
 from trainvitals.pipeline.events import Event, FindingEvent, GpuEvent
@@ -84,6 +86,8 @@ class GpuMeter:
             "maximum clock": device.max_clock,
             "ECC errors": device.ecc_errors,
         }
+        self._samples: list[float] = []
+        self._polled_at = 0.0
         self._steady: Fields = {}
         self._steady_at = -_NEVER
         self._owners: Fields = {}
@@ -104,8 +108,21 @@ class GpuMeter:
         self._lost_until = None
         return [GpuEvent(index=index, assumed=assumed or None, **self._identity, **fields)]
 
+    def sample_utilisation(self, now: float) -> None:
+        """Takes a reading between polls, for the next poll's mean."""
+        with contextlib.suppress(Lost):  # which that poll will report
+            if self._lost_until is None and (
+                fields := self._read("utilisation", self.device.utilization, now)
+            ):
+                self._samples.append(fields["util_pct"])
+
     def _read_all(self, now: float, with_energy: bool) -> Fields:
         fields = self._read_each(self._every_poll, now)
+        samples, self._samples = self._samples, []
+        if samples and "util_pct" in fields:
+            fields["util_pct"] = round(fmean([*samples, fields["util_pct"]]), 1)
+            fields["util_window_s"] = round(now - self._polled_at, 3)
+        self._polled_at = now
         if with_energy:
             counter_j = self._read("energy counter", self.device.energy_counter_j, now)
             fields |= self.energy.add(now, counter_j, fields.get("power_w"))

@@ -1,6 +1,7 @@
 """Polls this job's NVIDIA GPUs."""
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -18,6 +19,9 @@ from trainvitals.sources.gpu.shares import Claims, all_visible_are_the_jobs, ord
 # Between looks at whether another rank has let a GPU go, or the job has taken one up.
 _FIRST_REVIEW_S = 2.0
 _LONGEST_REVIEW_S = 60.0
+_SHORTEST_WINDOW_S = 1 / 6  # of a reading of utilisation
+_SAMPLED_S = 120.0
+_SAMPLED_POLL_S = 2.0  # whoever polls less often than this wants fewer calls
 _DITHER_FRAC = 0.25
 _GOLDEN_RATIO = 0.618034  # its multiples spread evenly, and draw no random numbers
 
@@ -50,6 +54,7 @@ class NvmlSource(Source):
         self._in_use: set[Device] = set()
         self._assumed = False
         self._interval, self._dither = self.interval, 0.0
+        self._polled_at, self._sample_at, self._sample_until = 0.0, math.inf, 0.0
         self._situation: object = None
         self._review_at = 0.0
         self._review_s = _FIRST_REVIEW_S
@@ -60,11 +65,17 @@ class NvmlSource(Source):
         if self._machine is None:
             return []
         now = self._clock()
+        if self._sample_at <= now < self._polled_at + self._interval - self.interval / 2:
+            for each in self._assignments:
+                each.meter.sample_utilisation(now)
+            self._pick_interval(now)
+            return []
         # The script may set its mask, start CUDA or pick its device after the agent has started.
         mask = os.environ.get("CUDA_VISIBLE_DEVICES")
         situation = mask, started_cuda(), self._run.device, self._run.node_devices
         if situation != self._situation:
             self._situation, self._review_at, self._review_s = situation, now, _FIRST_REVIEW_S
+            self._sample_until = 0.0 if self._run.device is None else now + _SAMPLED_S
         if now >= self._review_at:
             self._assign(self._share(self._visible(self._machine, mask)))
             self._review_at = now + self._review_s
@@ -79,16 +90,27 @@ class NvmlSource(Source):
                 name = meter.device.name or "the GPU"
                 self._tell(f"{name} does not report: {', '.join(meter.unsupported)}")
                 meter.unsupported.clear()
-        self._pick_interval()
+        self._polled_at = now
+        self._pick_interval(now)
         return events
 
     def close(self) -> None:
         self._claims.keep_only(set())
 
-    def _pick_interval(self) -> None:
-        """Readings that cover only a part of the time must not keep in step with the batches."""
-        self.interval = self._interval
-        if not all(each.meter.device.keeps_history for each in self._assignments):
+    def _pick_interval(self, now: float) -> None:
+        """A driver with no history shows only a part of the time between polls.
+
+        Early in training, when readings are few, utilisation alone is therefore read in between.
+        Later it is enough that polls do not keep in step with the batches.
+        """
+        self.interval, self._sample_at = self._interval, math.inf
+        if all(each.meter.device.keeps_history for each in self._assignments):
+            return
+        if now < self._sample_until and 2 * _SHORTEST_WINDOW_S <= self._interval <= _SAMPLED_POLL_S:
+            self.interval = _SHORTEST_WINDOW_S
+            if now + self.interval * 1.5 < self._polled_at + self._interval:
+                self._sample_at = now + self.interval * 0.98  # a closing poll comes sooner
+        else:
             self._dither = (self._dither + _GOLDEN_RATIO) % 1
             self.interval *= 1 + _DITHER_FRAC * (2 * self._dither - 1)
 

@@ -17,6 +17,7 @@ from trainvitals.report.units import duration, one_line, percent, plural
 
 _OVERHEAD_FRAC = 0.3
 IDLE_FRAC = 0.25
+_LONGEST_BACKWARD = 3.0  # forward passes, as with activation checkpointing
 _NOTABLE_FRAC = 0.05
 _BETWEEN_CAUSES = ("callback", "checkpoint", "gc")
 _INSIDE_CAUSES = ("copy", "sync", "launch", "user_code", "gc", "recompile")
@@ -196,9 +197,17 @@ def _on_gpu(run: RunSummary, idle: Idle) -> tuple[Judgement, float]:
 def _well_supplied(run: RunSummary, idle: Idle) -> Judgement:
     """The verdict if no large loss was seen. Without utilisation, one may still be hidden."""
     pace = run.pace
+    if pace.world_size > 1 and (found := _may_be_communication(pace)):
+        return found
     if (busy := pace.all.gpu_busy_frac) is not None:
         summary = f"The GPU runs kernels for {percent(busy)} of the training time"
-        return Judgement("compute_bound", f"{summary}, and {_loader_costs(pace)}.")
+        if pace.world_size == 1:
+            return Judgement("compute_bound", f"{summary}, and {_loader_costs(pace)}.")
+        return Judgement(
+            "compute_bound",
+            f"{summary}, waits for other ranks included, and {_loader_costs(pace)}.",
+            None if pace.all.gpu.phased else "Call `agent.watch(model)` to look for a slow GPU.",
+        )
     no_readings = "It takes a longer run, or NVML readings of a GPU that is not shared, to tell."
     if idle.unsure >= _NOTABLE_FRAC and idle.loader + idle.between + idle.unsure >= IDLE_FRAC:
         summary = (
@@ -215,10 +224,31 @@ def _well_supplied(run: RunSummary, idle: Idle) -> Judgement:
             f"`.item()`, or may be too slow to keep it busy; {_loader_costs(pace)}."
         )
         return Judgement("inconclusive", summary, "`agent.watch(model)` tells them apart.")
+    paced = pace.all.gpu.paced_frac
+    if paced >= _NOTABLE_FRAC and paced + idle.loader + idle.between + idle.unsure >= IDLE_FRAC:
+        summary = (
+            f"The GPU catches up with the host in phases that take {percent(paced)} of its time. "
+            "It may idle there, or the host may wait for it."
+        )
+        return Judgement("inconclusive", summary, no_readings)
     return Judgement(
         "compute_bound",
         f"Steps take {percent(1 - pace.starved_frac - idle.between)} of the GPU's time, and "
         f"{_loader_costs(pace)}. Gaps inside steps were not measured.",
+    )
+
+
+def _may_be_communication(pace: Pace) -> Judgement | None:
+    """A GPU that waits in a collective looks busy. Under DDP, its backward pass grows long."""
+    gpu = pace.all.gpu
+    forward_s = gpu.own_s - gpu.optimizer_s
+    if gpu.backward_s - _LONGEST_BACKWARD * forward_s < IDLE_FRAC * gpu.phased_s or forward_s <= 0:
+        return None
+    return Judgement(
+        "inconclusive",
+        f"The backward pass takes {gpu.backward_s / forward_s:.1f} times as long as the forward "
+        "pass, where 2 is usual. The ranks may be waiting for the network.",
+        "Run one rank alone, or give a `torch.profiler` trace to `trainvitals report`.",
     )
 
 

@@ -93,7 +93,8 @@ class Breakdown:
         def times(*kinds: str) -> list[Interval]:
             return merged(each[:2] for each in work if each.kind in kinds)
 
-        self._charge("communication", split(kernels, times("kernel"))[1])
+        if collectives := split(times("collective"), self.window)[0]:
+            self._charge("communication", split(collectives, times("kernel"))[1])
         idle = split(split(self.window, kernels)[1], times("on_device"))[1]
         idle = self._split_by_host_activity(idle)
         # A pageable copy also holds the host up while the driver stages it.
@@ -137,8 +138,8 @@ class Breakdown:
     @cached_property
     def _silences(self) -> list[Interval]:
         """The long stretches in which the host ran no operator and made no call to the GPU."""
-        calls = (call[:2] for call in self._launching_calls)
-        quiet = split(self.window, merged([*self._timeline.operators, *calls]))[1]
+        quiet = split(self.window, self._timeline.operators)[1]
+        quiet = split(quiet, merged(call[:2] for call in self._launching_calls))[1]
         return [span for span in quiet if span[1] - span[0] >= _LONG_SILENCE_S]
 
     @cached_property

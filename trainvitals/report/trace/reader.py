@@ -29,6 +29,7 @@ from trainvitals.report.trace.timeline import (
     WorkKind,
 )
 
+_BRIEF_S = 1e-4  # a gap between operators that is not worth keeping
 _GZIP_MAGIC = b"\x1f\x8b"
 _HOW_TO_RECORD = "A trace is what `torch.profiler.profile(...).export_chrome_trace(path)` writes"
 
@@ -184,7 +185,9 @@ class _TimelineBuilder:
 
     def _add_operator(self, start: float, end: float) -> None:
         starts, ends = self._operator_starts, self._operator_ends
-        if not (starts and starts[-1] <= start and end <= ends[-1]):  # most are inside the last
+        if starts and starts[-1] <= start <= ends[-1] + _BRIEF_S:  # most follow or nest in the last
+            ends[-1] = max(ends[-1], end)
+        else:
             starts.append(start)
             ends.append(end)
 

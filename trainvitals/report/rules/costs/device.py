@@ -9,7 +9,7 @@ from trainvitals.report.rules.summary import RunSummary
 
 SYNC_ACTION = (
     "The GPU runs dry after the host has waited for it. Call `.item()`, `.cpu()` or `print` on its "
-    "tensors less often, and do not branch on them."
+    "tensors less often, do not branch on them, and copy with `non_blocking=True`."
 )
 LAUNCH_ACTION = (
     "Give each kernel more to do with a larger batch, or launch fewer with `torch.compile` or "
@@ -51,11 +51,24 @@ def _sampled_s(run: RunSummary, cause: str) -> float:
     return seconds_of(sampled(run, cause)) / len(run.pace.by_rank)
 
 
+def _lead_s(run: RunSummary) -> float:
+    """The work that the host gets ahead by, and then waits for."""
+    gpu = run.pace.all.gpu
+    return gpu.lead_s / gpu.total_s * run.pace.seconds if gpu.host_gets_ahead else 0.0
+
+
+def _waits_in_copies(run: RunSummary) -> bool:
+    """A blocking copy also waits for all earlier work, as `.item()` does."""
+    return _sampled_s(run, "copy") > 2 * _sampled_s(run, "sync")
+
+
 @cost
 def copy(run: RunSummary, earlier: Sequence[Saving]) -> Iterator[Saving]:
     if (left_s := _unexplained_s(run, earlier)) > 0 and (idle := run.pace.all.idle):
         timed = run.pace.all.gpu.transfer_s > 0
         copying_s = idle.copy * run.pace.seconds if timed else _sampled_s(run, "copy")
+        if timed and _waits_in_copies(run):
+            copying_s += _lead_s(run)
         yield Saving(min(copying_s, left_s), copy_action(run), sampled_place(run, "copy"))
 
 
@@ -63,8 +76,7 @@ def copy(run: RunSummary, earlier: Sequence[Saving]) -> Iterator[Saving]:
 def sync(run: RunSummary, earlier: Sequence[Saving]) -> Iterator[Saving]:
     """Work that the host waits for could have run while it queued more, so that is the gain."""
     if (left_s := _unexplained_s(run, earlier)) > 0:
-        gpu = run.pace.all.gpu
-        lead_s = gpu.lead_s / gpu.total_s * run.pace.seconds if gpu.host_gets_ahead else 0.0
+        lead_s = 0.0 if _waits_in_copies(run) else _lead_s(run)
         yield Saving(
             min(max(lead_s, _sampled_s(run, "sync")), left_s),
             SYNC_ACTION,

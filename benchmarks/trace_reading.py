@@ -1,0 +1,63 @@
+"""The time and memory that `trainvitals report` takes on a trace of 500 MB.
+
+The trace is all kernels and launches, with few arguments, since those are what the reader keeps.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.measuring import judge
+
+SIZE_BYTES = 500_000_000
+MOST_BYTES = 1_000_000_000
+KERNELS = 2000  # in a step, each running for 3 of every 10 µs
+
+_LAUNCH = """\
+{"ph": "X", "cat": "cpu_op", "name": "aten::add", "pid": 1, "tid": 1, "ts": %(at)d, "dur": 8, \
+"args": {"External id": %(id)d}},
+{"ph": "X", "cat": "cuda_runtime", "name": "cudaLaunchKernel", "pid": 1, "tid": 1, "ts": %(at)d, \
+"dur": 4, "args": {"External id": %(id)d, "cbid": 211, "correlation": %(id)d}},
+{"ph": "X", "cat": "kernel", "name": "vectorized_elementwise_kernel", "pid": 0, "tid": 7, \
+"ts": %(runs)d, "dur": 3, "args": {"device": 0, "stream": 7, "correlation": %(id)d}},
+"""
+
+
+def write_trace(path):
+    with path.open("w") as file:
+        file.write('{"schemaVersion": 1, "traceEvents": [\n')
+        step = 0
+        while file.tell() < SIZE_BYTES:
+            first, origin = step * KERNELS, 1_700_000_000_000_000
+            span = {"ph": "X", "cat": "user_annotation", "name": f"ProfilerStep#{step}", "tid": 1}
+            file.write(json.dumps(span | {"ts": origin + first * 10, "dur": KERNELS * 10}) + ",\n")
+            for number in range(first, first + KERNELS):
+                at = origin + number * 10
+                file.write(_LAUNCH % {"at": at, "runs": at + 5, "id": number})
+            step += 1
+        file.write('{"ph": "M"}]}')
+    return step * KERNELS
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        kernels = write_trace(path := Path(folder, "trace.json"))
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "trainvitals", "report", str(path), "--json"]
+        report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        seconds = time.perf_counter() - began
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"{kernels:,} kernels in {seconds:.0f} s, of which {usage.ru_utime:.0f} s on the CPU")
+    judge(
+        f"busy {report['gpu_busy_frac']:.1%}; truth 30%", abs(report["gpu_busy_frac"] - 0.3) < 0.02
+    )
+    judge(f"peak memory {peak / 1e6:.0f} MB; target {MOST_BYTES / 1e6:.0f}", peak < MOST_BYTES)
+
+
+if __name__ == "__main__":
+    main()
