@@ -69,7 +69,7 @@ def measure(root, ranks, events):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=10_000_000)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 256])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 1024])
     args = parser.parse_args()
     met = []
     for ranks in args.ranks:

@@ -13,6 +13,7 @@ import msgspec
 from trainvitals.pipeline.faults import ConfigError, printable
 from trainvitals.pipeline.rundir.layout import EVENTS_FILE, RECORD_FILE
 from trainvitals.report.render.page.drawing import Drawing
+from trainvitals.report.render.page.thinning import thin
 
 _SCRIPTS = ("spelling.js", "points.js", "chart.js", "moment.js", "controls.js", "tables.js")
 
@@ -38,6 +39,7 @@ def whole_page(
     *, title: str, subject: str, status: str, above: str, drawing: Drawing, below: str
 ) -> str:
     """`above` and `below` are the HTML on either side of the charts."""
+    thin(drawing)
     data = msgspec.json.encode(drawing).decode()
     return Template(_asset("page.html")).substitute(
         title=text(title),

@@ -48,7 +48,7 @@ RANK_FIGURES = {
 _HOST_FIGURES = ("cpus_used", "memory_used_bytes", "memory_charged_bytes")
 _THROTTLED = frozenset({"software_thermal", "hardware_thermal", "power_brake", "hardware_slowdown"})
 _FINEST, _COARSEST = 4096, 16  # cells of one line
-# Cells for each group of charts. One takes up to 80 bytes, so the page stays under 5 MB.
+# Cells for each group of charts. One takes up to 80 bytes.
 _METRIC_CELLS, _GPU_CELLS, _HOST_CELLS, _RANK_CELLS = 12_288, 10_240, 4096, 6144
 _MOST_MARKS = 500
 _SLOWEST_BATCHES = 200
