@@ -212,7 +212,7 @@ class Report(msgspec.Struct, kw_only=True):
     straggler_rank: int | None
     straggler_cause: Literal["loader", "compute"] | None
     batch_size: Annotated[int | None, Figure("batch size")]
-    max_batch_size: Annotated[int | None, Figure("largest batch")]
+    max_batch_size: Annotated[int | None, Figure("largest batch, estimated")]
     samples_per_s: Annotated[float | None, Figure("samples/s")]
     gpu_hours: Annotated[float | None, Figure("GPU-hours")]
     energy_j: Annotated[float | None, Figure("GPU energy", "J")]

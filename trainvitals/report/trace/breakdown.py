@@ -17,6 +17,7 @@ _LONG_SILENCE_S = 0.002  # Python takes microseconds from one operator to the ne
 _LONG_GAP_S = 0.01  # no launch takes this long
 _LONGEST_LATENCY_S = 1e-4  # from the end of a kernel to the start of one that was queued behind it
 _SPARE_GPU_FRAC = 0.05  # of the busiest GPU's kernel time
+_WHOLE_FRAC = 0.9
 _LINE_FRAC = 0.3  # of a cause's time, for a line to be named
 
 
@@ -79,7 +80,8 @@ class Breakdown:
                 entered += 1
             while stack and stack[-1].end < moment:
                 stack.pop()
-            if stack:
+            # A frame that lasts throughout, such as the one that calls `fit`, says nothing.
+            if stack and stack[-1].end - stack[-1].start < self.total_s * _WHOLE_FRAC:
                 places[stack[-1].where] += seconds  # type: ignore[assignment]
         first = (place for place, s in places.most_common(1) if s >= loss.seconds * _LINE_FRAC)
         return next(first, None)
