@@ -1,6 +1,7 @@
 #!/bin/bash
 # Submit with: sbatch examples/slurm_job.sh train.py [its arguments]
-# A Lightning script needs no change; its Trainer should have devices=4 and num_nodes=2.
+# The script needs no change. A Lightning Trainer should have devices=4 and num_nodes=2.
+# On USR1, Lightning saves and requeues. Remove --signal for a script that does not handle it.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4

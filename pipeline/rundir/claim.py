@@ -19,6 +19,7 @@ from trainvitals.pipeline.rundir.layout import LAUNCHER_PREFIX, Attempt, rank_fo
 from trainvitals.pipeline.rundir.open_folder import OpenFolder
 from trainvitals.pipeline.rundir.ownership import FolderBusy, Ownership, is_live
 from trainvitals.pipeline.rundir.record import last_attempt
+from trainvitals.pipeline.rundir.requeue import is_from_before, requeued_run
 
 DEFAULT_PARENT = "vitals"
 TRIAL_PREFIX = "trial_"
@@ -110,9 +111,23 @@ def earlier_run(roots: Iterable[Path], launch: Launch) -> Path | None:
     """Which of `roots`, if any, this job wrote to before it was restarted."""
     if not (launch.restarts or launch.elastic_restarts):
         return None
+    roots = list(roots)
+    if continued := _continued(roots, launch, launcher=False):
+        return continued
     attempts = ((last_attempt(root), root) for root in roots)
     mine = [(last.started, root) for last, root in attempts if last and _restarted(last, launch)]
     return max(mine)[1] if mine else None
+
+
+def _continued(roots: Iterable[Path], launch: Launch, *, launcher: bool) -> Path | None:
+    """After a requeue. A second agent in the same step does not continue the first one's run."""
+
+    def unused(root: Path) -> bool:
+        mine = last_attempt(_own_folder(root, launch, launcher))
+        return mine is None or mine.restarts < launch.restarts or _restarted(mine, launch)
+
+    requeued = launch.restarts and "job_id" in launch.slurm
+    return requeued_run(filter(unused, roots), launch) if requeued else None
 
 
 def _restarted(last: Attempt, launch: Launch) -> bool:
@@ -176,6 +191,10 @@ def _claim_under(parent: Path, launch: Launch, launcher: bool) -> ClaimedFolder:
     def root_number(number: int) -> Path:
         return _numbered(parent / name, number)
 
+    steps = parent.glob(f"{name.partition('.')[0]}*")
+    if continued := _continued(steps, launch, launcher=launcher):
+        with suppress(FolderBusy):
+            return _claim_in(continued, launch, None, launcher)
     number = next(n for n in itertools.count(1) if not root_number(n).exists())
     if launch.name and number > 1 and _belongs_in(root_number(number - 1), launch, launcher):
         number -= 1
@@ -198,6 +217,8 @@ def _made(folder: Path) -> bool:
 
 def _belongs_in(root: Path, launch: Launch, launcher: bool) -> bool:
     """Whether the latest folder with this launch's name is this run's, or an earlier run's."""
+    if launch.restarts and "job_id" in launch.slurm and is_from_before(root, launch):
+        return False  # another step had this number before the requeue
     mine = last_attempt(_own_folder(root, launch, launcher))
     if mine is not None:
         return _restarted(mine, launch)

@@ -4,7 +4,8 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import psutil
@@ -23,6 +24,7 @@ _SLURM_FACTS = {
     "array_job_id": "SLURM_ARRAY_JOB_ID",
     "array_task_id": "SLURM_ARRAY_TASK_ID",
     "step_id": "SLURM_STEP_ID",
+    "task": "SLURM_PROCID",
     "node": "SLURMD_NODENAME",
     "partition": "SLURM_JOB_PARTITION",
     "nodes": "SLURM_JOB_NUM_NODES",
@@ -47,6 +49,7 @@ class Launch:
     restarts: int = 0
     elastic_restarts: int = 0
     deadline: float | None = None
+    command: Sequence[str] = field(default_factory=lambda: sys.orig_argv)
     slurm: dict[str, str] = field(default_factory=dict)
 
 

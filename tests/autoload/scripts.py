@@ -96,6 +96,11 @@ def slow_loader():
 
 
 @script
+def slow_worker():
+    return fit(*trainee(), loader(400, Slow, num_workers=1, multiprocessing_context="fork"))
+
+
+@script
 def evaluation_after_the_fetch():
     model, optimizer = trainee()
     for index, (x, y) in enumerate(loader()):

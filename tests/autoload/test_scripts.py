@@ -60,6 +60,11 @@ def test_a_fetch_is_data_wait(folder, name):
     assert min(batches(folder / name, "data_wait_s")[1:]) >= DELAY_S
 
 
+def test_a_worker_that_started_before_the_first_step_is_sampled(folder):
+    costs = trainvitals.load(folder / "slow_worker").report["costs"]
+    assert [c["where"]["function"] for c in costs if c["cause"] == "loader"] == ["__getitems__"]
+
+
 def test_accelerates_reading_ahead_loses_no_batch_and_no_wait(folder):
     found = batches(folder / "accelerate", "step", "samples", "data_wait_s", "epoch")[-6:]
     assert [(step, samples) for step, samples, *_ in found] == [(n // 2, 4) for n in range(6, 12)]

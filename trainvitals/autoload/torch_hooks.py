@@ -105,6 +105,8 @@ def _around_iterator(original: Any) -> Any:
     def make_iterator(self: Any) -> Any:
         if _compiling():
             return original(self)
+        if _state.on and _state.trials is None and vars(self).get("num_workers"):
+            _expect_workers()
         tell("fetch_began", None)
         try:
             iterator = original(self)
@@ -114,6 +116,17 @@ def _around_iterator(original: Any) -> Any:
         return iterator
 
     return make_iterator
+
+
+def _expect_workers() -> None:
+    """The first epoch's workers start before the agent does, and may last for the whole run."""
+    with contextlib.suppress(Exception):
+        from trainvitals.sources.costs.stacks.workers import listen_early
+        from trainvitals.sources.stack_dumps import invite_workers
+
+        if not takeover.taken_over():
+            invite_workers()
+            listen_early("train" if torch.is_grad_enabled() else "val")
 
 
 def _note_iterator(iterator: Any, loader: Any) -> None:

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import msgspec
 
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         return _CANNOT_EXECUTE if exists else _NOT_FOUND
 
     child = Child()
-    launch = detect_launch()
+    launch = replace(detect_launch(), command=command)
     runtime = start_launcher(config, launch, command)
     if runtime is None:
         status = _run_child(child, command, os.environ, lambda _: None)

@@ -55,7 +55,7 @@ class Cost(msgspec.Struct, kw_only=True):
 class AttemptSummary(msgspec.Struct, kw_only=True):
     """One attempt, over all of its ranks."""
 
-    attempt: int
+    attempt: int | None  # None for a command that did not train, among attempts that did
     job_id: str | None
     hosts: list[str]
     started: float  # in Unix seconds

@@ -14,6 +14,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -34,8 +35,14 @@ class WorkerSamples:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        # Datagrams stay whole, and one sent to a closed peer raises no SIGPIPE.
-        self._reader, self._writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        if _listening and isinstance(_listening[-1], _EarlySamples):
+            early: WorkerSamples = _listening.pop()
+            channel = early._reader, early._writer
+        else:
+            # Datagrams stay whole, and one sent to a closed peer raises no SIGPIPE.
+            channel = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._reader: socket.socket = channel[0]
+        self._writer: socket.socket = channel[1]
         self._reader.setblocking(False)
         self._writer.setblocking(False)
         self._taken: Counter[str | None] = Counter()  # by stage; new workers carry on from there
@@ -69,6 +76,18 @@ class WorkerSamples:
         self._reader.close()
         if not keep_writer:
             self._writer.close()
+
+
+class _EarlySamples(WorkerSamples):
+    """The listener to workers that start before the run does. The run's own takes its place."""
+
+
+def listen_early(stage: str) -> None:
+    """For `trainvitals run`, which starts its agent only once a script has taken a step."""
+    if not _listening:
+        _EarlySamples(Run(dir=Path()))
+    if isinstance(_listening[-1], _EarlySamples):
+        _listening[-1].run._progress.activity = lambda: (stage, "data_wait")
 
 
 class _Invitation:

@@ -175,4 +175,4 @@ def test_ranks_of_an_earlier_and_larger_attempt_are_neither_missing_nor_dead(tmp
         process.save()
     finish(Process(tmp_path, rank, ranks=2, attempt=1).batches(30) for rank in range(2))
     report = read_report(tmp_path)
-    assert (report.ranks, report.status, report.findings) == (2, "completed", [])
+    assert (report.ranks, report.status, codes(report)) == (2, "completed", ["costly_restarts"])

@@ -16,8 +16,8 @@ from trainvitals.pipeline.rundir.layout import (
     RunRecord,
     format_version_of,
 )
-from trainvitals.pipeline.rundir.ownership import is_live
 from trainvitals.report.aggregate.history import Folder, History
+from trainvitals.report.read.aftermath import add_aftermath, live_folders
 from trainvitals.report.read.event_file import EventFile
 from trainvitals.report.read.locate import rank_of, writer_folders
 from trainvitals.report.units import one_line
@@ -56,9 +56,9 @@ class RunReader:
         problems = defaultdict(list)
         sizes = [EventFile(path / EVENTS_FILE).size() for path in paths]
         done, total = 0, sum(sizes)
+        writing = live_folders(paths)  # first, or a run that ends in between would look dead
         for path, size in zip(paths, sizes, strict=True):
-            # Before the events, or a run that ends in between would look dead.
-            live = is_live(path)
+            live = path in writing
             record, problem = _read_record(path / RECORD_FILE)
             if path not in self._open or size < self._open[path][0].offset:
                 self._open[path] = EventFile(path / EVENTS_FILE), self._folder(path, record, paths)
@@ -71,6 +71,7 @@ class RunReader:
                 folder.extend(events)
                 if progress:
                     progress(done + min(file.offset, size), total)
+            add_aftermath(folder)
             done += size
             if problem:
                 problems[problem].append(path / RECORD_FILE)

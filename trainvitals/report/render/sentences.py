@@ -143,7 +143,7 @@ def attempt_cells(attempt: AttemptSummary) -> list[str]:
     telling = attempt.cause not in (None, "unknown", "signal", "time_limit")
     ending = attempt.ending + f" ({attempt.cause})" * telling
     return [
-        str(attempt.attempt),
+        ABSENT if attempt.attempt is None else str(attempt.attempt),
         one_line(attempt.job_id or ABSENT, 20),
         hosts,
         ABSENT if first is None or last is None else f"{first} to {last}",

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from trainvitals.pipeline.events import Scalar
+from trainvitals.pipeline.rundir.slurm import STOP_FINDING
 from trainvitals.report.results import Finding
+from trainvitals.report.rules.hangs import is_watchdogs
 from trainvitals.report.rules.summary import RunSummary
 
 Severity = Literal["critical", "warning", "info"]
@@ -80,7 +82,11 @@ def all_findings(run: RunSummary) -> list[Finding]:
     for process in sorted(run.history.processes, key=lambda p: (p.attempt, -p.rank)):
         for key, event in process.findings.items():
             # What the rules published on the way, they now work out afresh from all ranks.
-            if event.origin is not None or event.code not in rules():
+            if event.code == "stalled":
+                kept = not (is_watchdogs(event) and run.ending.hang)
+            else:
+                kept = event.origin is not None or event.code not in rules()
+            if kept and event.code != STOP_FINDING:  # the history tells of that
                 recorded[key] = Finding(
                     code=event.code,
                     severity=event.severity,

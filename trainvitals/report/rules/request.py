@@ -3,15 +3,16 @@
 import math
 from collections import Counter
 
+from trainvitals.report.aggregate.goodput import allocated_s
 from trainvitals.report.aggregate.hardware import Hardware
 from trainvitals.report.aggregate.history import History, world_size
 from trainvitals.report.aggregate.readings import highest
-from trainvitals.report.aggregate.time_table import job_s
 from trainvitals.report.results import ModelSize, PostMortem, Request
 from trainvitals.report.rules.findings.gpus import idle_gpus
 from trainvitals.report.units import duration, energy, number, one_line, plural, quantity, size
 
 MARGIN_FRAC = 0.2
+_SPARE_MIN = 5  # `--signal=USR1@120` can come three minutes before the limit
 _GIB = 2**30  # what Slurm means by G
 _SOFTWARE = {"torch": "PyTorch", "lightning": "Lightning", "cuda": "CUDA", "python": "Python"}
 
@@ -29,6 +30,16 @@ def _ranks_on_gpus(history: History) -> Counter[str | None]:
     )
 
 
+def _one_task_each(history: History) -> bool:
+    """Whether srun started the ranks, or they span nodes, where it would have to."""
+    if len({process.host for process in history.main}) > 1:
+        return True
+    processes = history.main or history.launches
+    facts = [record.slurm for process in processes if (record := process.record)]
+    in_step = all(0 < len(own.get("step_id", "")) < 10 for own in facts)  # not the batch script's
+    return bool(facts) and in_step and facts[0].get("tasks", "1") != "1"
+
+
 def next_request(
     history: History,
     hardware: Hardware,
@@ -42,10 +53,16 @@ def next_request(
     notes = []
     local_ranks = max((node.local_ranks for node in hardware.nodes or nodes), default=1)
     record = history.main[0].record if history.main else None
-    tasks = 1 if record and record.parent else local_ranks  # torchrun is one task a node
+    under_torchrun = record is not None and record.parent is not None
+    # The script starts its own ranks, as Lightning does only if Slurm names no count of tasks.
+    spawns = local_ranks > 1 and not (under_torchrun or _one_task_each(history))
+    tasks = 1 if under_torchrun or spawns else local_ranks
     if nodes:
         options["nodes"] = max(len(nodes), math.ceil(world_size(history.main) / local_ranks))
-        options["ntasks-per-node"] = tasks
+        if spawns:
+            notes.append("The script starts its own ranks: give no --ntasks, and do not use srun.")
+        else:
+            options["ntasks-per-node"] = tasks
 
     idle = {id(gpu) for gpu in idle_gpus(history, hardware)}
     working = [gpu for gpu in hardware.current_gpus if id(gpu) not in idle]
@@ -75,9 +92,11 @@ def next_request(
             if advised_workers:
                 notes.append("More workers will need more memory than this run used.")
 
-    seconds = job_s(history)
+    seconds = allocated_s(history)
     if status == "completed":
-        hours, minutes = divmod(_padded(seconds / 60), 60)
+        hours, minutes = divmod(
+            max(_padded(seconds / 60), math.ceil(seconds / 60) + _SPARE_MIN), 60
+        )
         days, hours = divmod(hours, 24)
         options["time"] = f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:00"
     else:

@@ -2,9 +2,12 @@
 
 from functools import cached_property
 
+from trainvitals.report.aggregate.goodput import goodput
 from trainvitals.report.aggregate.hardware import Hardware
 from trainvitals.report.aggregate.history import History
 from trainvitals.report.aggregate.pace import FEWEST_BATCHES, Pace
+from trainvitals.report.results import AttemptSummary, Goodput
+from trainvitals.report.rules.attempts import attempt_summaries
 from trainvitals.report.rules.ending import Ending
 from trainvitals.report.rules.stragglers import Laggard, find_laggard
 
@@ -25,7 +28,16 @@ class RunSummary:
 
     @cached_property
     def ending(self) -> Ending:
-        return Ending(self.history)
+        return Ending.of_run(self.history)
+
+    @cached_property
+    def attempts(self) -> list[AttemptSummary]:
+        return attempt_summaries(self.history, self.ending)
+
+    @cached_property
+    def goodput(self) -> Goodput | None:
+        endings = {attempt.attempt: attempt.ending for attempt in self.attempts}
+        return goodput(self.history, endings)
 
     @cached_property
     def laggard(self) -> Laggard | None:

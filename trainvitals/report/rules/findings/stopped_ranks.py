@@ -2,6 +2,7 @@
 
 from trainvitals.report.aggregate.history import world_size
 from trainvitals.report.rules.ending import MOST_RANKS
+from trainvitals.report.rules.hangs import is_watchdogs
 from trainvitals.report.rules.registry import Found, finding
 from trainvitals.report.rules.summary import RunSummary
 from trainvitals.report.units import one_line, rank_list
@@ -21,6 +22,26 @@ def missing_rank(run: RunSummary) -> Found | None:
         f"{'it' if len(missing) == 1 else 'them'} out.",
         "Check that every rank started, and that all nodes share the run directory.",
         {"rank": missing[0], "ranks": len(missing)},
+    )
+
+
+@finding("Stalled", live="never")
+def stalled(run: RunSummary) -> Found | None:
+    """While the stall lasts, this takes the place of each rank's own finding."""
+    if (hang := run.ending.hang) is None:
+        return None
+    ranks = run.ending.ranks
+    own = (event for process in ranks for event in process.findings.values())
+    first = next((event.evidence for event in own if is_watchdogs(event)), {})
+    step = max((p.last_step for p in ranks if p.last_step is not None), default=None)
+    since = "the start" if step is None else f"step {step}"
+    return Found(
+        f"No batch has ended since {since}. {hang.sentence()}",
+        "Start at that line."
+        if hang.suspect
+        else "Check that every rank makes the same collective calls, and then the network.",
+        {**first, "rank": hang.rank, "stacks": hang.stacks()},
+        "critical",
     )
 
 
