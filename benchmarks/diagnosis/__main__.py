@@ -1,6 +1,8 @@
 """`python -m benchmarks.diagnosis [tuning|held_out|healthy|mixed] [CASE ...]`
 
 A share's and a speed-up's truth is the same job with the cause removed, run before and after it.
+A shared machine's speed drifts between those runs, so each is also scored at equal speed: with
+every run's step time taken relative to that of its own backward passes.
 """
 
 import importlib
@@ -9,7 +11,8 @@ import os
 import pickle
 import sys
 import traceback
-from statistics import fmean
+from collections import defaultdict
+from statistics import fmean, median
 
 import torch
 import torch._dynamo  # the optimizers import it, and each forked job would do so again
@@ -19,6 +22,8 @@ from benchmarks.diagnosis import mixed_loader
 from benchmarks.diagnosis.job import MODELS, Case, train
 from benchmarks.measuring import judge, quiet_scratch
 
+AT_EQUAL_SPEED = " at equal speed"
+TARGETS = {"the right cause first": 0.95, "the right function": 0.9}
 SHARES = (0.15, 0.3, 0.55)
 STEP_S = 0.02  # roughly; it only sets the size of what is planted
 
@@ -52,7 +57,7 @@ def measure(kind, extra_s, model, framework, read=report_of, seconds=None):
 
 
 def planted(cases):
-    tallies = {name: [] for name in ("cause", "function", "share", "speed-up")}
+    tallies, drifts = defaultdict(list), []
     models = itertools.cycle(MODELS)
     for kind in cases:
         for framework in kind.frameworks:
@@ -60,39 +65,38 @@ def planted(cases):
             fixed = [forked(measure, kind, 0, model, framework, bool, 1.0)[0]]
             for share in SHARES:
                 extra_s = STEP_S * share / (1 - share)
-                step_s, costs = forked(measure, kind, extra_s, model, framework)
+                (step_s, backward_s), costs = forked(measure, kind, extra_s, model, framework)
                 fixed.append(forked(measure, kind, 0, model, framework, bool, 1.0)[0])
-                line = score(kind, step_s / fmean(fixed[-2:]), costs, tallies)
+                drifts.append(abs(fixed[-1][0] / fixed[-2][0] - 1))
+                speedups = {
+                    "": step_s / fmean(step for step, _ in fixed[-2:]),
+                    AT_EQUAL_SPEED: step_s / backward_s / fmean(a / b for a, b in fixed[-2:]),
+                }
+                line = score(kind, speedups, costs, tallies)
                 print(f"  {kind.__name__:25}{framework:10}{model.__name__:12}{line}", flush=True)
-    for name, claim, target in (
-        ("cause", "the right cause first", 0.95),
-        ("function", "the right function", 0.9),
-        ("share", "the share within 5 points", 1),
-        ("speed-up", "the speed-up within 10 %", 1),
-    ):
-        right, runs = sum(tallies[name]), len(tallies[name])
-        judge(f"{claim} in {right} of {runs} runs; target {target:.0%}", right >= target * runs)
+    print(f"  two runs with no cause differ by a median of {median(drifts):.0%}")
+    for claim, results in tallies.items():
+        right, target = sum(results), TARGETS.get(claim, 1)
+        met = right >= target * len(results)
+        judge(f"{claim} in {right} of {len(results)} runs; target {target:.0%}", met)
 
 
-def score(kind, speedup, costs, tallies):
+def score(kind, speedups, costs, tallies):
     nothing = {"cause": None, "frac": 0.0, "speedup_if_fixed": 1.0, "where": None}
     first = costs[0] if costs else nothing
     found = next((cost for cost in costs if cost["cause"] == kind.cause), nothing)
     function = (found["where"] or {}).get("function")
-    checks = {
-        "cause": first["cause"] == kind.cause,
-        "share": abs(found["frac"] - (1 - 1 / speedup)) <= 0.05,
-        "speed-up": abs(found["speedup_if_fixed"] / speedup - 1) <= 0.1,
-    }
+    tallies["the right cause first"].append(first["cause"] == kind.cause)
     if kind.function:
-        checks["function"] = function == kind.function
-    for name, right in checks.items():
-        tallies[name].append(right)
-    wrong = ", ".join(name for name, right in checks.items() if not right)
-    return (
-        f"true {1 - 1 / speedup:4.0%}, said {found['frac']:4.0%} {first['cause']} {function or ''}"
-        f"{f'  WRONG: {wrong}' if wrong else ''}"
-    )
+        tallies["the right function"].append(function == kind.function)
+    for how, speedup in speedups.items():
+        share_error = abs(found["frac"] - (1 - 1 / speedup))
+        tallies[f"the share within 5 points{how}"].append(share_error <= 0.05)
+        speedup_error = abs(found["speedup_if_fixed"] / speedup - 1)
+        tallies[f"the speed-up within 10 %{how}"].append(speedup_error <= 0.1)
+    true, at_equal_speed = (1 - 1 / speedup for speedup in speedups.values())
+    said = f"said {found['frac']:4.0%} {first['cause']} {function or ''}"
+    return f"true {true:4.0%} ({at_equal_speed:4.0%}{AT_EQUAL_SPEED}), {said}"
 
 
 def healthy():

@@ -94,6 +94,14 @@ class Stopwatch:
 
     def __init__(self, seconds, period):
         self.seconds, self.period, self.steps, self.step_s = seconds, period, -WARM_UP_STEPS, None
+        self.backward_s = 0.0
+
+    def backward(self, loss):
+        """Is the same work in every job, so its time shows how fast the machine was."""
+        began = time.perf_counter()
+        loss.backward()
+        if self.steps >= 0:
+            self.backward_s += time.perf_counter() - began
 
     def tick(self):
         """Called as each step ends. Returns whether that was the last."""
@@ -115,7 +123,7 @@ def plain(case, model, watch, folder):
         while True:
             for batch in agent.steps(train):
                 optimizer.zero_grad()
-                case.loss(model, batch, step).backward()
+                watch.backward(case.loss(model, batch, step))
                 optimizer.step()
                 case.after_step(model, step)
                 if watch.tick():
@@ -128,9 +136,12 @@ def plain(case, model, watch, folder):
 
 
 class Module(L.LightningModule):
-    def __init__(self, case, model):
+    def __init__(self, case, model, watch):
         super().__init__()
-        self.case, self.model = case, model
+        self.case, self.model, self.watch = case, model, watch
+
+    def backward(self, loss):
+        self.watch.backward(loss)
 
     def training_step(self, batch, index):
         loss = self.case.loss(self.model, batch, self.global_step)
@@ -164,14 +175,14 @@ def lightning(case, model, watch, folder):
         callbacks=callbacks, max_epochs=-1, enable_model_summary=False, accelerator="cpu", **options
     )
     try:
-        trainer.fit(Module(case, model), case.train_loader(), validation)
+        trainer.fit(Module(case, model, watch), case.train_loader(), validation)
     except Finished:
         return
 
 
 def train(case, make_model, framework, folder):
-    """Returns the seconds of an average step, with all that lies between steps."""
+    """Returns the seconds of an average step, with all between steps, and of its backward pass."""
     torch.manual_seed(0)
     watch = Stopwatch(case.seconds, case.validates_every)
     {"plain": plain, "lightning": lightning}[framework](case, make_model(), watch, folder)
-    return watch.step_s
+    return watch.step_s, watch.backward_s / watch.steps

@@ -16,6 +16,7 @@ from trainvitals.sources.costs.stacks.bytecode import line_at, operation_of
 from trainvitals.sources.costs.totals import Key, Place
 
 _SAVING_MODULES = ("torch.serialization", "torch.distributed.checkpoint", "safetensors")
+_COMPILER = "torch._dynamo.convert_frame"
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
@@ -62,6 +63,8 @@ class Stack:
             return self.loading(stage, activity, None)
         if activity == "checkpoint":
             return None
+        if _COMPILER in self.modules:
+            return Key("recompile")
         timed = activity == "callback"
         if Role.LOADER in self.roles and not timed:
             return self.loading(stage, None, None) or Key("loader", stage)

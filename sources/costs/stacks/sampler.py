@@ -41,13 +41,14 @@ class Sampler:
         self.taken = taken
         self._rest = rest
         self._gc = GcLog()
-        self._rested_s = 0.0
-        self._began = time.perf_counter()
+        self._began = self._last = time.perf_counter()
 
     def burst(self, thread_id: int, context: Callable[[], Any] = tuple) -> Iterator[Sample]:
         """`context` is read at the same moment as the stack."""
-        self._gc.take()
-        last = time.perf_counter()
+        began = time.perf_counter()
+        # The samples stand for all the time since the last burst, waits for the lock included.
+        unseen_s = max(began - self._last - sum(self._gc.take()), 0.0)
+        self._last = began
         for _ in range(_BURST):
             self.taken += 1
             place = self.taken * _GOLDEN_RATIO % 1
@@ -59,8 +60,8 @@ class Sampler:
             now, seen, stack = time.perf_counter(), context(), stack_of(thread_id)
             # A late sample was held up by a call that kept the lock, and is still on its line.
             collecting_s = sum(self._gc.take())
-            seconds = max(now - last - collecting_s, 0.0) + self._rested_s / _BURST
-            last = now
+            seconds = max(now - self._last - collecting_s, 0.0) + unseen_s / _BURST
+            self._last = now
             if stack:
                 yield Sample(stack, seconds, collecting_s, seen)
 
@@ -73,7 +74,6 @@ class Sampler:
         seconds = min(seconds, _LONGEST_REST_S)
         if seconds > 0:
             self._rest(seconds)
-        self._rested_s = max(seconds, 0.0)
 
     def close(self) -> None:
         self._gc.close()

@@ -15,6 +15,8 @@ from trainvitals.sources.costs.stacks.workers import WorkerSamples
 from trainvitals.sources.costs.totals import WARM_UP_BATCHES, Key, Totals
 
 _LONG_STEP_S, _LONG_STEP_FACTOR = 0.1, 3
+# With gradient accumulation, the optimizer makes some batches long by design.
+_NO_PAUSE = ("data_wait", "checkpoint", "callback", "optimizer")
 _LITTLE_FRAC = 0.04
 _MEMORY = 100  # samples, over which the share that found a cost is averaged
 _MOST_PENDING = 4096
@@ -94,7 +96,7 @@ class StackSource(Probe):
             if key is not None and key.inside == "data_wait":
                 self._totals.add(key, sample.seconds)  # only its place is used
             elif not self._to_warm_up and len(self._pending) < _MOST_PENDING:
-                if key is None and activity not in ("data_wait", "checkpoint", "callback"):
+                if key is None and activity not in _NO_PAUSE:
                     key = Key("pause", place=stack.stalling()) if self._overdue() else None
                 if key is not None:
                     self._pending.append((key, sample.seconds))

@@ -38,11 +38,14 @@ def startup(run: RunSummary, earlier: Sequence[Saving]) -> Iterator[Saving]:
 @cost
 @host_savings
 def recompile(run: RunSummary) -> Iterator[Saving]:
-    for totals in _grouped(totals_of(run, "recompile")):
+    timed, seen = (totals_of(run, "recompile", sampled=each) for each in (False, True))
+    # torch's hooks leave out its search for the reason, which grows with each recompilation.
+    stretch = max(seconds_of(seen) / seconds_of(timed), 1.0) if timed and _enough(seen) else 1.0
+    for totals in _grouped(timed):
         reason = next((total.reason for total in reversed(totals) if total.reason), None)
         because = f"It recompiles because of: {one_line(reason, 160)}. " if reason else ""
         yield Saving(
-            seconds_of(totals),
+            seconds_of(totals) * stretch,
             f"{because}Keep shapes and Python values the same from step to step, or compile with "
             "`dynamic=True`.",
             where_of(totals[0]),

@@ -21,12 +21,12 @@ def pause(run: RunSummary, earlier: Sequence[Saving]) -> Iterator[Saving]:
     count, long_s = run.pace.longer_than(limit_s)
     if not 0 < count <= _RARE_FRAC * run.pace.all.batches:
         return
-    # With gradient accumulation, only some batches have the optimizer's step.
-    excess_s = (long_s - count * usual.p50_s - run.pace.all.optimizer_s) / ranks
+    excess_s = (long_s - count * usual.p50_s) / ranks
     # Other costs may lie in the long steps or outside them. The samples tell which.
     overdue_s = (long_s - count * limit_s) / ranks
     unexplained_frac = min(seconds_of(totals_of(run, "pause")) / overdue_s, 1.0)
     others_s = sum(saving.seconds for saving in earlier if saving.cause != "startup")
+    others_s += run.pace.all.optimizer_s / ranks  # with accumulation, only some batches have it
     seconds = max(excess_s - others_s, excess_s * unexplained_frac)
     yield Saving(
         min(seconds, unclaimed_idle_s(run, earlier)),
