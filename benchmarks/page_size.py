@@ -19,7 +19,7 @@ from trainvitals.pipeline.encoding import json_lines
 from trainvitals.pipeline.events import GpuEvent, HostEvent, MetricsEvent, StepEvent
 from trainvitals.pipeline.rundir.layout import EVENTS_FILE, rank_folder
 
-LONG_STEP, LONG_S = 4321, 9.0
+LONG_STEP, LONG_S = 1234, 9.0
 METRICS = [f"metric_{number}" for number in range(24)]
 NOISY = {
     GpuEvent: ("util_pct", "memory_used_bytes", "temperature_c", "sm_clock_mhz"),
@@ -69,7 +69,7 @@ def measure(root, ranks, events):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=10_000_000)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 1024])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8])
     args = parser.parse_args()
     met = []
     for ranks in args.ranks:
