@@ -21,15 +21,30 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.speedup_forecast import Delayed
 from tests.processes import free_port
 from trainvitals import Agent, VitalsMonitor
 from trainvitals.report.rules.analysis import read_report
 
 SLOW_DOWN = 0.25
 LOOPS = ("lightning", "plain")
+
+
+class Delayed(Dataset):
+    """Each item is a whole batch."""
+
+    def __init__(self, batches, delay_s):
+        self.batches, self.delay_s = batches, delay_s
+        self.batch = torch.randn(256, 512), torch.randint(10, (256,))
+
+    def __len__(self):
+        return self.batches
+
+    def __getitem__(self, index):
+        if self.delay_s:
+            time.sleep(self.delay_s)
+        return self.batch
 
 
 class Network(L.LightningModule):
