@@ -5,7 +5,7 @@ import torch
 
 import trainvitals
 from tests.readers import events
-from tests.sources.training.simulated_stream import GpuScalar, Stream
+from tests.simulated_gpu import CONFIG, simulate
 from trainvitals import Agent
 
 IDS = torch.ones(2, 5, dtype=torch.long)
@@ -35,15 +35,14 @@ def test_tokens_come_from_the_mask_or_the_users_count_or_are_absent(data, given,
     assert counts() == [expected]
 
 
-def test_a_count_on_the_gpu_is_read_only_once_it_has_arrived(monkeypatch):
-    stream = Stream(monkeypatch)
-    with Agent("minimal", dir="run") as agent:
+def test_a_count_on_the_gpu_is_read_only_once_it_has_arrived():
+    with simulate() as machine, Agent(CONFIG, dir="run") as agent:
         for tokens in (5, 6, 7):
-            stream.launch(1.0)
-            with agent.recorder.batch(tokens=GpuScalar(stream, tokens), padding=8 - tokens):
+            count = torch.full((), tokens, device="cuda")
+            machine.stream.launch(0.5)
+            with agent.recorder.batch(tokens=count, padding=8 - tokens):
                 pass
-        assert stream.host_time < 1  # nothing waited for the GPU
-        stream.host_catches_up()
+        assert machine.now < 0.5  # nothing waited for the GPU
     assert counts() == [(5, 3), (6, 2), (7, 1)]
 
 
