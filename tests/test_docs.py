@@ -75,7 +75,7 @@ def test_the_ignite_integration_is_short_public_and_right():
 
 
 def test_the_job_script_runs_with_a_stand_in_for_srun():
-    Path("srun").write_text('#!/bin/sh\nSLURM_STEP_ID=0 SLURM_PROCID=0 exec "$@"\n')
+    Path("srun").write_text('#!/bin/sh\nshift\nSLURM_STEP_ID=0 SLURM_PROCID=0 exec "$@"\n')
     Path("srun").chmod(0o755)
     env = {"PATH": os.pathsep.join([os.getcwd(), ON_PATH["PATH"]]), "SLURM_JOB_ID": "77"}
     command = ["bash", CHECKOUT / "examples/slurm_job.sh", "-c", "raise SystemExit(3)"]

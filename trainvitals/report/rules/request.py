@@ -97,6 +97,8 @@ def next_request(
         hours, minutes = divmod(
             max(_padded(seconds / 60), math.ceil(seconds / 60) + _SPARE_MIN), 60
         )
+        if _padded(seconds / 60) < math.ceil(seconds / 60) + _SPARE_MIN:
+            notes.append(f"The time has {_SPARE_MIN} minutes to spare.")
         days, hours = divmod(hours, 24)
         options["time"] = f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:00"
     else:
