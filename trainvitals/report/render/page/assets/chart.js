@@ -179,7 +179,7 @@ class Chart {
   trace({ ctx, x, y }, points, held, value = (point) => point.value) {
     ctx.beginPath();
     points.forEach((point, index) => {
-      if (held && index) ctx.lineTo(x(place(points[index - 1])), y(value(point)));
+      if (held) ctx.lineTo(x(index ? place(points[index - 1]) : beginningOf(point)), y(value(point)));
       ctx.lineTo(x(place(point)), y(value(point)));
     });
   }
@@ -236,7 +236,7 @@ class Chart {
       for (const cells of this.shown[index].filter((own) => own.length)) {
         this.trace(pen, cells, true, (cell) => cell.top);
         ctx.lineTo(x(place(cells.at(-1))), y(0));
-        ctx.lineTo(x(place(cells[0])), y(0));
+        ctx.lineTo(x(beginningOf(cells[0])), y(0));
         ctx.fill();
       }
     }

@@ -87,6 +87,12 @@ function batchAt(time) {
   return batch && batch[0] - batch[2] <= time ? batch : null;
 }
 
+// Where the steps that end at a point began, for a point that has none before it.
+function beginningOf(point) {
+  const steps = drawing.steps_from === "step_time" && cellAt(stepStrokes, point.time, true);
+  return steps && steps.time === point.time ? point.time - steps.value * steps.weight : place(point);
+}
+
 const attemptAt = (time) => drawing.attempts.find(({ start, end }) => start <= time && time <= end);
 
 // The step that was under way. Inside a cell of several steps, it is interpolated.
