@@ -40,11 +40,12 @@ def say(message: str) -> None:
     line = _LINE_BREAKS.sub(_spelled_out, line)
     with contextlib.suppress(Exception):  # stderr may be closed, or on a full disk
         stream, line = sys.stderr, f"trainvitals: {line}\n"
-        if stream is not None and stream is sys.__stderr__ and os.name == "posix":
+        is_original = stream is sys.__stderr__
+        if is_original and os.name == "posix":
             # Past the buffer: text that is stuck in it would change the exit status to 120.
             stream.flush()
             os.write(stream.fileno(), line.encode(stream.encoding, "backslashreplace"))
-        elif stream is not None:
+        else:
             stream.write(line)
             stream.flush()
 
