@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
-COST = ("step_cost", "row_cost", "checkpoint_size", "idle", "real_model", "volume", "start_up")
+COST = (
+    *("real_model", "step_cost", "framework_cost", "row_cost", "file_sizes", "limits"),
+    *("checkpoint_size", "idle", "volume", "start_up"),
+)
 
 if __name__ == "__main__":
     commands = [[sys.executable, "-m", f"benchmarks.{name}"] for name in sys.argv[1:] or COST]

@@ -6,9 +6,6 @@ and they take turns on one core, a few dozen steps at a time.
 
 import multiprocessing
 import os
-import shutil
-import subprocess
-import sys
 import time
 from functools import partial
 
@@ -17,12 +14,11 @@ import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
 
-from benchmarks.measuring import interleave, judge_ratio, quiet_scratch, show
-from tests.processes import free_port
+from benchmarks.measuring import judge_ratio, quiet_scratch, show
 from trainvitals import VitalsMonitor
 
 STEPS = 4000
-ROUNDS = 7
+ROUNDS = 5
 STEPS_IN_A_TURN = 40
 PEER = "DeviceStatsMonitor with CSVLogger"
 
@@ -106,20 +102,6 @@ def take_turns(names, steps, rounds):
     return found
 
 
-def under_traceml(folder, *flags):
-    """TraceML patches torch and has a second process, whose CPU time is not counted here."""
-    places = [f"--aggregator-port={free_port()}", f"--master-port={free_port()}"]
-    places += [
-        f"--{name}=127.0.0.1" for name in ("master-addr", "aggregator-host", "aggregator-bind-host")
-    ]
-    paths = [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH", "")]
-    command = ["traceml", "run", *places, *flags, __file__, "--args", "one-fit"]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
-    with open(os.path.join(folder, "cost.txt")) as file:
-        return tuple(map(float, file.read().split()))
-
-
 def added(results, name, part):
     return [
         run[part] - bare[part] for run, bare in zip(results[name], results["bare"], strict=True)
@@ -135,23 +117,11 @@ def main():
     show(PEER, added(results, PEER, 0), "µs")
     show("VitalsMonitor, whole process", added(results, "VitalsMonitor", 0), "µs")
     show("VitalsMonitor, training thread", added(results, "VitalsMonitor", 1), "µs")
-    judge_ratio(added(results, PEER, 0), added(results, "VitalsMonitor", 0), 10)
+    judge_ratio(added(results, PEER, 0), added(results, "VitalsMonitor", 0), 15)
 
     longer = take_turns(["bare", "VitalsMonitor"], 10 * STEPS, 1)
     show("VitalsMonitor, ten times the steps", added(longer, "VitalsMonitor", 0), "µs")
-    if shutil.which("traceml"):
-        both = {
-            "bare": lambda folder: under_traceml(folder, "--disable-traceml"),
-            "on": under_traceml,
-        }
-        show("TraceML, training process only", added(interleave(both, 3), "on", 0), "µs")
-    else:
-        print("  TraceML is not installed (pip install traceml-ai)")
 
 
 if __name__ == "__main__":
-    if "one-fit" in sys.argv:
-        with open("cost.txt", "w") as result:
-            print(*fit(L.Callback), file=result)
-    else:
-        main()
+    main()

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from tests.readers import events
-from tests.report.runs import Process
+from tests.report.runs import Process, finish, in_step
 from trainvitals import Agent, MetricsEvent
 from trainvitals.report.rules.analysis import read_report
 
@@ -70,3 +70,12 @@ def test_a_lasting_slowdown_names_its_step_and_the_part_that_grew(tmp_path, step
 )
 def test_what_is_no_slowdown(tmp_path, fields):
     assert not found(Process(tmp_path).batches(200, **fields), "slowdown")
+
+
+def test_a_slowdown_is_not_blamed_on_the_compute_of_a_rank_that_waits(tmp_path):
+    def wait(rank, step):
+        return 0.1 if rank == 1 and step >= 100 else 0.001
+
+    finish(in_step(tmp_path, 2, 200, wait=wait))
+    [finding] = [each for each in read_report(tmp_path).findings if each.code == "slowdown"]
+    assert "data wait on rank 1" in finding.message

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from itertools import accumulate
 from statistics import median, quantiles
+from typing import NamedTuple
 
-from trainvitals.report.aggregate.step_ledger import Block, pooled
+from trainvitals.report.aggregate.step_ledger import Block, StepLedger, pooled
 from trainvitals.report.rules.registry import Found, finding
 from trainvitals.report.rules.summary import RunSummary
 from trainvitals.report.units import duration, one_line
@@ -18,16 +19,16 @@ _CLEAR_OF_NOISE = 1.15  # the quick steps after it, over the slow ones before
 
 _PARTS: dict[str, tuple[Callable[[Block], float], str]] = {
     "data wait": (
-        lambda block: block.wait_s,
+        lambda block: block.parts()[0],
         "Look at the storage, and at what the loader reads from that step on.",
     ),
     "compute": (
-        lambda block: block.compute_s,
+        lambda block: block.parts()[1],
         "Look for longer samples, unfrozen layers, a throttled GPU or another job on the node.",
     ),
     "checkpoints": (lambda block: block.checkpoint_s, "Look at the disk that they are saved to."),
     "the time between batches": (
-        lambda block: block.total_s - block.wait_s - block.compute_s - block.checkpoint_s,
+        lambda block: block.total_s - sum(block.parts()) - block.checkpoint_s,
         "Look for a callback or a logger whose work grows.",
     ),
 }
@@ -83,19 +84,51 @@ def slowdown(run: RunSummary) -> Found | None:
     ):
         return None
 
-    def each(part: str) -> tuple[float, float]:
-        seconds = _PARTS[part][0]
-        return seconds(before) / before.batches, seconds(after) / after.batches
-
-    part = max(_PARTS, key=lambda name: each(name)[1] - each(name)[0])
     step = keys[split] << ledger.shift
+    growths = [_growth(part, before, after) for part in _PARTS]
+    # The other ranks wait for a slow loader or checkpoint, which looks like work of their own.
+    slowed_s = after.total_s / after.batches - before.total_s / before.batches
+    others = {process.rank: _halves(process.steps, step) for process in run.history.main[1:]}
+    elsewhere = [
+        _growth(part, *halves, rank)
+        for rank, halves in others.items()
+        if halves[0].batches and halves[1].batches
+        for part in ("data wait", "checkpoints")
+    ]
+    grown = max(growths)
+    if elsewhere and (largest := max(elsewhere)).seconds > slowed_s / 2:
+        own_s = next(each.seconds for each in growths if each.part == largest.part)
+        grown = largest if own_s < slowed_s / 2 else grown
+    label = grown.part + f" on rank {grown.rank}" * bool(grown.rank)
+    if len(run.history.main) > 1 and grown.part not in ("data wait", "checkpoints"):
+        label += " (or waiting for another rank)"
     return Found(
         f"From about step {step}, a step takes {duration(after.step_s)} where it took "
-        f"{duration(before.step_s)}. Most of that is {part}, up from {duration(each(part)[0])} to "
-        f"{duration(each(part)[1])}.",
-        _PARTS[part][1],
-        {"step": step, "part": part, "before_s": before.step_s, "after_s": after.step_s},
+        f"{duration(before.step_s)}. Most of that is {label}, up from {duration(grown.before_s)} "
+        f"to {duration(grown.before_s + grown.seconds)}.",
+        _PARTS[grown.part][1],
+        {"step": step, "part": grown.part, "before_s": before.step_s, "after_s": after.step_s},
     )
+
+
+class _Growth(NamedTuple):
+    """How much one part of one rank's step grew."""
+
+    seconds: float
+    before_s: float
+    part: str
+    rank: int
+
+
+def _growth(part: str, before: Block, after: Block, rank: int = 0) -> _Growth:
+    before_s, after_s = (_PARTS[part][0](half) / half.batches for half in (before, after))
+    return _Growth(after_s - before_s, before_s, part, rank)
+
+
+def _halves(ledger: StepLedger, step: int) -> tuple[Block, Block]:
+    """The batches before a step, and those from it on."""
+    blocks = [(key << ledger.shift < step, block) for key, block in ledger.blocks.items()]
+    return pooled(b for early, b in blocks if early), pooled(b for early, b in blocks if not early)
 
 
 def _best_split(values: list[float]) -> int:
