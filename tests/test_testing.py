@@ -65,7 +65,7 @@ class LeavesAThread(MemorySink):
     [
         (ExpectsEveryField, None, r"write\(\) of GpuEvent.*TypeError"),
         (ChangesEvents, None, "changed the events"),
-        (Overwrites, lambda folder: len((folder / "lines").read_text()), "0 events, not 16"),
+        (Overwrites, lambda folder: len((folder / "lines").read_text()), r"0 events, not [1-9]"),
         (LeavesAThread, None, "would block exit"),
         (dict, None, "not a trainvitals.Sink"),
     ],

@@ -16,13 +16,14 @@ from pathlib import Path
 import lightning as L
 import numpy as np
 import torch
-from job import BATCH, Case, Digits
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from PIL import Image, ImageFilter
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+
+from benchmarks.diagnosis.job import BATCH, Case, Digits
 
 PERIOD = 20  # steps, within which every pattern repeats
 HEALTHY_STEP_S = 0.02

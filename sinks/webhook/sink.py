@@ -33,8 +33,11 @@ class WebhookSink(Sink):
         self._run = run
         self._role = "launcher" if run.is_launcher else "rank"
         # Ranks agree on their attempt's number. A launcher counts only those on its own host.
-        job = f"{launch.name} {launch.restarts}" if run.is_launcher else ""
-        self._board = Board(run.root, self._url, f"{self._role} {run.attempt} {job}")
+        job = f"{launch.name} {launch.restarts}" if run.is_launcher else run.root.name
+        # A later trial lies inside the launcher's run directory, and shares its board.
+        is_trial = not run.is_launcher and os.environ.get(DIR_VARIABLE) == str(run.root.parent)
+        root = run.root.parent if is_trial else run.root
+        self._board = Board(root, self._url, f"{self._role} {run.attempt} {job}")
         self._messages = Messages(run, launch.slurm)
         self._findings: set[str] = set()
         self._stalls: Counter[str | None] = Counter()

@@ -18,6 +18,7 @@ _LONG_STEP_S, _LONG_STEP_FACTOR = 0.1, 3
 # With gradient accumulation, the optimizer makes some batches long by design.
 _NO_PAUSE = ("data_wait", "checkpoint", "callback", "optimizer")
 _LITTLE_FRAC = 0.04
+_ENOUGH_FOR_A_PLACE = 500  # samples of a wait, whose length is timed exactly
 _MEMORY = 100  # samples, over which the share that found a cost is averaged
 _MOST_PENDING = 4096
 _CLOSING_S = 0.5
@@ -41,7 +42,7 @@ class StackSource(Probe):
         self._pending: list[tuple[Key, float]] = []
         self._batch: StepEvent | None = None
         self._recent_s: deque[float] = deque(maxlen=8)
-        self._found = 0.0
+        self._found, self._in_waits = 0.0, 0
         self._workers = None
         self._thread = threading.Thread(target=self._main, name="trainvitals-stacks", daemon=True)
         if not run.is_launcher:
@@ -90,10 +91,12 @@ class StackSource(Probe):
         stack = Stack(sample.stack)
         stage, activity = sample.context or (None, "other")
         key = stack.training(stage, activity, on_gpu=self._run.device is not None)
-        self._found += ((key is not None) - self._found) / _MEMORY
+        self._in_waits += (waiting := key is not None and key.inside == "data_wait")
+        useful = key is not None and not (waiting and self._in_waits > _ENOUGH_FOR_A_PLACE)
+        self._found += (useful - self._found) / _MEMORY
         with self._lock:
             self._count_pending()
-            if key is not None and key.inside == "data_wait":
+            if key is not None and waiting:
                 self._totals.add(key, sample.seconds)  # only its place is used
             elif not self._to_warm_up and len(self._pending) < _MOST_PENDING:
                 if key is None and activity not in _NO_PAUSE:

@@ -200,7 +200,8 @@ def test_a_loop_over_indices_has_no_data_wait_unless_it_marks_one():
                     time.sleep(0.02)
     assert read_report(Path("marked")).verdict == "input_bound"
     unmarked = read_report(Path("unmarked"))
-    assert (unmarked.verdict, unmarked.data_wait_frac) == ("inconclusive", None)
+    assert (unmarked.verdict, unmarked.data_wait_frac) == ("overhead_bound", None)
+    assert "If that line loads data" in unmarked.advice
 
 
 def test_the_stand_in_has_only_what_the_loader_has():
