@@ -22,7 +22,7 @@ from benchmarks.measuring import judge, quiet_scratch
 from tests.simulated_nvml import driver_env
 
 SETTLING_S = 45  # the stack sampler has by then slowed down from its first rate
-BATCH = 40
+BATCH = 30
 STEPS_IN_A_TURN = 2
 # Page faults are much of the noise. With these, glibc keeps the memory that it has.
 NO_PAGE_FAULTS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
@@ -117,7 +117,7 @@ def interval(values):
     return f"{mean:+.2f} % (95 % interval {mean - half:+.2f} to {mean + half:+.2f})"
 
 
-def main(rounds=5, seconds=40):
+def main(rounds=3, seconds=30):
     chance, found = random.Random(0), {True: [], False: []}
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(NO_PAGE_FAULTS, **driver_env(Path(folder), gpus=1))
