@@ -59,6 +59,23 @@ def _close_all() -> None:
     for recording in reversed(list(_open)):
         with contextlib.suppress(BaseException):  # a Ctrl-C must not cost the others their tails
             recording.close(error)
+    if type(error) is KeyboardInterrupt and _ended_the_program(error):
+        _die_of_interrupt_again()
+
+
+def _ended_the_program(error: BaseException) -> bool:
+    outermost = error.__traceback__
+    unhandled = error is getattr(sys, "last_value", None)
+    return unhandled and outermost is not None and outermost.tb_frame.f_back is None
+
+
+def _die_of_interrupt_again() -> None:
+    """After an unhandled Ctrl-C, Python ends by SIGINT, which also stops the calling shell script.
+
+    It goes by how the last `exec` of a string ended, and importing a dataclass runs one.
+    """
+    with contextlib.suppress(KeyboardInterrupt):
+        exec("raise KeyboardInterrupt")
 
 
 def is_interactive() -> bool:

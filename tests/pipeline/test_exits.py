@@ -46,6 +46,23 @@ def test_nothing_is_lost_and_the_ending_is_recorded(ending, status, recorded):
     assert events("run", "run", phase="end", **recorded)
 
 
+def test_ctrl_c_still_ends_the_process_by_its_signal_if_a_sink_imports_as_it_closes():
+    python(
+        """
+        import collections
+        from trainvitals import Agent, Sink
+
+        class Late(Sink):
+            def write(self, events): pass
+            def close(self): collections.namedtuple("Point", "x y")
+
+        Agent({"sources": {}, "sinks": {"late": {"type": Late}}}, dir="run").start()
+        raise KeyboardInterrupt
+        """,
+        status=-signal.SIGINT,
+    )
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_an_unhandled_signal_kills_as_before_and_leaves_the_rows(number):
     process = start(
