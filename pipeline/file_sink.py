@@ -10,6 +10,7 @@ from trainvitals.pipeline.rundir.open_folder import OpenFolder
 class FileSink(Sink):
     """A sink that writes files. `dir` is inside the run directory unless it is absolute."""
 
+    uses_event_loop = False  # aiofiles' calls run in place, on the sink's own thread
     claimed: OpenFolder | None = None  # `run.dir`, as it was when the runtime claimed it
     format_version = PLAIN_FORMAT_VERSION  # what a reader needs for this sink's files
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from trainvitals.pipeline.events import Event, GpuEvent, Phase, StepEvent
 from trainvitals.pipeline.faults import Faults
@@ -99,7 +99,12 @@ class Plugin:
 
     Options are the constructor's annotated keywords. Any method may be `def` or `async def`. Leave
     I/O to `open`, since `validate` calls the constructor.
+
+    Set `uses_event_loop` to False if nothing of the plugin's waits on that loop, during its calls
+    or between them. The loop then stands still between calls, which makes waking far cheaper.
     """
+
+    uses_event_loop: ClassVar[bool] = True
 
     def open(self, run: Run) -> Awaitable[None] | None:
         """Runs before any other method, and again after a pause if it raises."""

@@ -69,6 +69,7 @@ class AllocatorSource(Probe):
     """Memory that PyTorch has allocated and reserved on the GPU. It never resets a peak."""
 
     interval = 5.0
+    uses_event_loop = False
 
     def __init__(self) -> None:
         self._allocator = CudaAllocator()  # tests and benchmarks put their own here

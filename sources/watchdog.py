@@ -28,6 +28,7 @@ class WatchdogSource(Source):
     """
 
     interval = 5.0
+    uses_event_loop = False
 
     def __init__(self, min_stall_s: float = 300.0, factor: float = 5.0) -> None:
         if not 0 < min_stall_s < math.inf:

@@ -50,7 +50,7 @@ class SinkWorker(Worker):
     """The thread that feeds one sink from its queue, with batching, retries and counts."""
 
     def __init__(self, entry: SinkEntry, sink: Sink, run: Run, faults: Faults) -> None:
-        super().__init__(f"sink {entry.name}", faults)
+        super().__init__(f"sink {entry.name}", faults, uses_event_loop=sink.uses_event_loop)
         self.entry = entry
         self.sink = sink
         self.queue: deque[Event | _Heavy] = deque()
@@ -238,7 +238,7 @@ class SinkWorker(Worker):
             began = time.monotonic()
             self.busy_since = self.busy_since or began
             try:
-                await outcome(self.sink.write(batch))
+                await outcome(self.sink.write(batch), self._uses_event_loop)
             except FolderGone as error:
                 self.refuse(self._in_flight, str(error))
                 self._batch_size = _LARGEST_BATCH

@@ -24,7 +24,7 @@ class SourceWorker(Worker):
         faults: Faults,
         publish: Callable[[Event, "SourceWorker"], None],
     ) -> None:
-        super().__init__(f"source {entry.name}", faults)
+        super().__init__(f"source {entry.name}", faults, uses_event_loop=source.uses_event_loop)
         if entry.interval is not None:
             source.interval = entry.interval
         self.source = source
@@ -51,7 +51,7 @@ class SourceWorker(Worker):
             if not self.opened:
                 await outcome(self.source.open(self._run))
                 self.opened = self.tried = True
-            for event in await outcome(self.source.poll()) or ():
+            for event in await outcome(self.source.poll(), self._uses_event_loop) or ():
                 self._publish(event, self)
         except BaseException as error:
             self.tried = True

@@ -40,10 +40,12 @@ class _DaemonExecutor(ThreadPoolExecutor):
         return future
 
 
-async def outcome(result: T | Awaitable[T]) -> T:
+async def outcome(result: T | Awaitable[T], uses_event_loop: bool = True) -> T:
     """The result of a plugin's method, whether that is `def` or `async def`."""
     if not inspect.isawaitable(result):
         return result
+    if not uses_event_loop:  # a time-out can only end a wait on the loop
+        return await result
     with anyio.fail_after(CALL_TIMEOUT_S):
         return await result
 
@@ -51,13 +53,15 @@ async def outcome(result: T | Awaitable[T]) -> T:
 class Worker(ABC):
     """A daemon thread that runs `_work` on an event loop of its own."""
 
-    def __init__(self, name: str, faults: Faults) -> None:
+    def __init__(self, name: str, faults: Faults, *, uses_event_loop: bool = False) -> None:
         self.name = name
         self._thread = threading.Thread(target=self._main, name=f"trainvitals-{name}", daemon=True)
         self._work_done = False
         self._faults = faults
         self._stopping = False
-        self._woken = False
+        self._uses_event_loop = uses_event_loop
+        self._woken = threading.Lock()  # unlocked by `wake`; an Event is not safe in a handler
+        self._woken.acquire()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._alarm: anyio.Event | None = None
 
@@ -75,8 +79,9 @@ class Worker(ABC):
 
     def wake(self) -> None:
         """Ends the current nap, or the next. Safe from any thread and from a signal handler."""
-        self._woken = True
-        if self._loop is not None:
+        with contextlib.suppress(RuntimeError):  # it has been woken already
+            self._woken.release()
+        if self._uses_event_loop and self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._ring)
 
@@ -84,7 +89,10 @@ class Worker(ABC):
     async def _work(self) -> None: ...
 
     async def _nap(self, seconds: float) -> None:
-        if not self._woken:
+        if not self._uses_event_loop:  # with cold caches, a turn of the loop costs five times this
+            self._woken.acquire(timeout=min(max(seconds, 0.0), threading.TIMEOUT_MAX))
+            return
+        if self._woken.locked():
             self._alarm = anyio.Event()
             # A timer, where a cancel scope would raise and unwind an exception on every tick.
             timer = asyncio.get_running_loop().call_later(seconds, self._ring)
@@ -92,7 +100,7 @@ class Worker(ABC):
             timer.cancel()
         else:
             await anyio.lowlevel.checkpoint()
-        self._woken = False
+        self._woken.acquire(blocking=False)
 
     def _ring(self) -> None:
         if self._alarm is not None:

@@ -30,6 +30,7 @@ class HostSource(Source):
     """
 
     interval = 5.0
+    uses_event_loop = False
 
     def __init__(self, root: str = "/") -> None:
         self._root = Path(root)

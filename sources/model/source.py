@@ -60,6 +60,8 @@ class ModelSource(Probe):
     backward passes together, replaces its count. `peak_flops` is one device's FLOPs a second.
     """
 
+    uses_event_loop = False
+
     def __init__(
         self,
         flops_per_token: float | None = None,

@@ -28,6 +28,8 @@ _ALL_LIVE: tuple[Live, ...] = ("at_once", "once_settled")
 class LiveAnalysis(Sink):
     """The sink that publishes each finding when it becomes evident, and sums up at the end."""
 
+    uses_event_loop = False
+
     def __init__(self, publish: Callable[[FindingEvent], object]) -> None:
         self._publish = publish
         self._lock = threading.Lock()

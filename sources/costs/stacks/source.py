@@ -32,6 +32,7 @@ class StackSource(Probe):
     """
 
     interval = 10.0
+    uses_event_loop = False
 
     def open(self, run: Run) -> None:
         self._run = run

@@ -41,6 +41,7 @@ class NvmlSource(Source):
     """
 
     interval = 1.0
+    uses_event_loop = False
 
     def __init__(self, fan: bool = False) -> None:
         self._fan = fan

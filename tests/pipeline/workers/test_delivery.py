@@ -302,6 +302,25 @@ def test_a_plugins_own_tasks_keep_running_between_writes():
     assert sink.events == []
 
 
+@pytest.mark.parametrize("uses_loop", [True, False])
+def test_a_napping_sink_wakes_for_a_flush_and_its_loop_turns_only_if_it_says_so(uses_loop):
+    class Napper(MemorySink):
+        uses_event_loop = uses_loop
+        turned = False
+
+        async def write(self, events):
+            asyncio.get_running_loop().call_soon(setattr, self, "turned", True)
+            super().write(events)
+
+    sink = Napper()
+    with agent_with(sink) as agent:
+        for step in range(50):
+            agent.log({"loss": 1}, step=step)
+            agent.flush()
+            assert sink.events[-1].step == step
+        assert sink.turned == uses_loop
+
+
 def test_a_queue_is_bounded_in_bytes_and_what_it_refuses_is_counted(monkeypatch):
     class Dead(Sink):
         def write(self, events):
