@@ -12,7 +12,8 @@ Identity = tuple[int, float]  # a process id and when that process started
 _TRIES = 3
 _EXACT_SHARE = 0.001  # of a core: the most that exact memory readings take in the long run
 _EXACT_RESERVE_S = 0.1  # may be spent at once, so that new workers are measured promptly
-_EXACT_AGE_S = 60.0
+_SOONEST_EXACT_S, _LATEST_EXACT_S = 60.0, 240.0
+_CLOSE_FRAC = 0.01  # while the heaps foretell a reading this well, the next comes later
 
 
 class ProcessTree:
@@ -112,6 +113,7 @@ class TreeMemory:
         self._allowance_s = _EXACT_RESERVE_S
         self._looked_at: float | None = None
         self._exact_at = 0.0
+        self._exact_every_s = _SOONEST_EXACT_S
         self._exact_members: set[Identity] = set()
         self._beyond_heaps_bytes: int | None = None
 
@@ -124,21 +126,22 @@ class TreeMemory:
             return None
         heap_bytes = _total([usage.heap_bytes for usage in members.values()])
         same = members.keys() == self._exact_members
+        moved = None
+        if same and self._beyond_heaps_bytes is not None and heap_bytes is not None:
+            moved = max(heap_bytes + self._beyond_heaps_bytes, 0) or None
+        if self._allowance_s <= 0 or (same and now - self._exact_at < self._exact_every_s):
+            return moved
 
-        if self._allowance_s > 0 and (not same or now - self._exact_at >= _EXACT_AGE_S):
-            started = self._cpu_clock()
-            exact_bytes = _total([self._table.memory_share(pid) for pid, _ in members])
-            self._allowance_s -= self._cpu_clock() - started
-            self._exact_at, self._exact_members = now, set(members)
-            self._beyond_heaps_bytes = None
-            if exact_bytes is not None and heap_bytes is not None:
-                self._beyond_heaps_bytes = exact_bytes - heap_bytes
-            return exact_bytes or None  # zero: all have ended
-
-        if not same or self._beyond_heaps_bytes is None or heap_bytes is None:
-            return None
-        moved = heap_bytes + self._beyond_heaps_bytes
-        return moved if moved > 0 else None
+        started = self._cpu_clock()
+        exact_bytes = _total([self._table.memory_share(pid) for pid, _ in members])
+        self._allowance_s -= self._cpu_clock() - started
+        self._exact_at, self._exact_members = now, set(members)
+        foretold = moved and exact_bytes and abs(moved - exact_bytes) <= _CLOSE_FRAC * exact_bytes
+        self._exact_every_s = _LATEST_EXACT_S if foretold else _SOONEST_EXACT_S
+        self._beyond_heaps_bytes = None
+        if exact_bytes is not None and heap_bytes is not None:
+            self._beyond_heaps_bytes = exact_bytes - heap_bytes
+        return exact_bytes or None  # zero: all have ended
 
 
 def _total(sizes: list[int | None]) -> int | None:

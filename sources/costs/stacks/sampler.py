@@ -20,6 +20,7 @@ _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.003, 0.009
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples fall in step with no loop, and need no RNG
 _SAMPLES_AT_FULL_RATE = 400
 _LONGEST_REST_S = 4.0
+_LONGEST_LATE_REST_S, _LATE_REST_FRAC = 16.0, 0.02  # a long run has samples enough
 _RESTFUL_FRAC = 0.1  # of the time so far, so that no sample stands for much over 1 % of it
 
 _usual_switch_s = sys.getswitchinterval()
@@ -69,9 +70,10 @@ class Sampler:
         """Where the samples have `found_little`, it soon takes only a few."""
         burst_s = _BURST * (_SHORTEST_GAP_S + _LONGEST_GAP_S) / 2
         seconds = burst_s * ((self.taken / _SAMPLES_AT_FULL_RATE) ** 2 - 1)
+        age_s = time.perf_counter() - self._began
         if found_little and seconds > 0:
-            seconds = max(seconds, _RESTFUL_FRAC * (time.perf_counter() - self._began))
-        seconds = min(seconds, _LONGEST_REST_S)
+            seconds = max(seconds, _RESTFUL_FRAC * age_s)
+        seconds = min(seconds, max(_LONGEST_REST_S, _LATE_REST_FRAC * age_s), _LONGEST_LATE_REST_S)
         if seconds > 0:
             self._rest(seconds)
 

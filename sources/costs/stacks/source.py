@@ -27,8 +27,8 @@ _CLOSING_S = 0.5
 class StackSource(Probe):
     """Finds the lines that training waits for, in this process and in its loaders' workers.
 
-    It samples the stack about 170 times a second at first, and twice a second in the long run.
-    It gets there within a minute if it finds nothing.
+    It samples the stack about 170 times a second at first. If it finds nothing, that falls to twice
+    a second within a minute. In the long run it is once in two seconds.
     """
 
     interval = 10.0

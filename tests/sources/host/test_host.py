@@ -326,6 +326,19 @@ def test_between_exact_readings_memory_moves_with_the_heaps(machine):
     assert machine.poll(60).memory_used_bytes == 150 * MIB
 
 
+def test_exact_readings_are_rarer_only_while_the_heaps_foretell_them(machine):
+    def after(seconds, pss):
+        machine.process(ME, parent=1, pss=pss * MIB, heap=60 * MIB)
+        return machine.poll(seconds).memory_used_bytes / MIB
+
+    machine.process(ME, parent=1, pss=1000 * MIB, heap=60 * MIB)
+    machine.start()
+    assert after(60, 1005) == 1005
+    assert after(180, 1500) == 1005
+    assert after(60, 1500) == 1500
+    assert after(60, 2000) == 2000
+
+
 def test_exact_readings_of_a_huge_process_take_a_thousandth_of_the_time(machine, monkeypatch):
     machine.start()
     spent = FakeClock()
