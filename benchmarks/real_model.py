@@ -1,11 +1,15 @@
 """What monitoring adds to the CPU time of a real model's steps, measured directly.
 
-Two processes train the same network under Lightning on one core, one with `VitalsMonitor` and its
-defaults. They take turns a few steps at a time, in random order, so that the machine's drift falls
-on both. Each turn's CPU time is that of all the process's threads. The control is the same with no
-monitor on either side, and shows what two equal processes differ by.
+Three processes train the same network under Lightning on one core. One has `VitalsMonitor` with its
+defaults, and the other two are each other's control. The cost has two parts, and both are read from
+the threads' own CPU clocks.
 
-`python -m benchmarks.real_model [ROUNDS [SECONDS]]`
+- The other threads' part is all the CPU time that they take while their process trains alone.
+  During turns, their timers would fire three times as often for each step.
+- The training thread's part is a difference. The processes take turns, a step at a time and in
+  random order, so that the machine's drift falls on all of them.
+
+`python -m benchmarks.real_model [ROUNDS [SECONDS]]` takes about three minutes a round.
 """
 
 import math
@@ -23,7 +27,7 @@ from tests.simulated_nvml import driver_env
 
 SETTLING_S = 45  # the stack sampler has by then slowed down from its first rate
 BATCH = 30
-STEPS_IN_A_TURN = 2
+ALONE_S = 60  # what happens once a minute is counted once
 # Page faults are much of the noise. With these, glibc keeps the memory that it has.
 NO_PAGE_FAULTS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 T_95 = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36}  # by the count of rounds
@@ -55,10 +59,14 @@ def contend(monitored, pipe):
 
     def batches():
         batch = [torch.randn(BATCH, 3, 32, 32), torch.randint(10, (BATCH,))]
-        while pipe.recv():
-            began = time.process_time()
-            yield from [batch] * STEPS_IN_A_TURN
-            pipe.send((began, time.process_time()))
+        while (seconds := pipe.recv()) is not None:
+            until = time.monotonic() + seconds
+            process, thread = time.process_time(), time.thread_time()
+            yield batch
+            while time.monotonic() < until:
+                yield batch
+            thread = time.thread_time() - thread
+            pipe.send((thread, time.process_time() - process - thread))
 
     torch.cuda.is_available = lambda: False  # a CUDA build would believe the simulated driver
     torch.set_num_threads(1)
@@ -75,40 +83,37 @@ def contend(monitored, pipe):
         ).fit(Net(), batches())
 
 
-def one_round(monitored, seconds, chance):
-    """Each side's turns, as readings of its CPU clock."""
+def one_round(seconds, chance):
+    """The other threads' share in percent, and each process's steps on its training thread."""
     spawn = multiprocessing.get_context("spawn")
-    pipes = [spawn.Pipe() for _ in range(2)]
+    pipes = [spawn.Pipe() for _ in range(3)]
     sides = [
-        spawn.Process(target=contend, args=(on, theirs))
-        for on, (_, theirs) in zip((False, monitored), pipes, strict=True)
+        spawn.Process(target=contend, args=(monitored, theirs))
+        for monitored, (_, theirs) in zip((False, False, True), pipes, strict=True)
     ]
     for side, (_, theirs) in zip(sides, pipes, strict=True):
         side.start()
         theirs.close()
 
-    def take_turns(for_s):
-        turns, until = ([], []), time.monotonic() + for_s
-        while not turns[0] or time.monotonic() < until:
-            for index in chance.sample((0, 1), 2):
-                pipes[index][0].send(True)
-                turns[index].append(pipes[index][0].recv())
-        return turns
+    def train(index, for_s=0):
+        pipes[index][0].send(for_s)
+        return pipes[index][0].recv()
 
-    take_turns(0)
+    for index in range(3):
+        train(index, 1)
     if hasattr(os, "sched_setaffinity"):
         for thread in (t for side in sides for t in os.listdir(f"/proc/{side.pid}/task")):
             os.sched_setaffinity(int(thread), {max(os.sched_getaffinity(0))})
-    take_turns(SETTLING_S if monitored else 2)
-    turns = take_turns(seconds)
+    train(2, SETTLING_S)
+    training_s, others_s = train(2, ALONE_S)
+    steps, until = ([], [], []), time.monotonic() + seconds
+    while time.monotonic() < until:
+        for index in chance.sample(range(3), 3):
+            steps[index].append(train(index)[0])
     for side, (ours, _) in zip(sides, pipes, strict=True):
-        ours.send(False)
+        ours.send(None)
         side.join()
-    return turns
-
-
-def in_turns(turns):
-    return sum(ended - began for began, ended in turns)
+    return 100 * others_s / training_s, steps
 
 
 def interval(values):
@@ -117,24 +122,20 @@ def interval(values):
     return f"{mean:+.2f} % (95 % interval {mean - half:+.2f} to {mean + half:+.2f})"
 
 
-def main(rounds=3, seconds=30):
-    chance, found = random.Random(0), {True: [], False: []}
+def main(rounds=6, seconds=90):
+    chance = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(NO_PAGE_FAULTS, **driver_env(Path(folder), gpus=1))
-        for _ in range(rounds):
-            for monitored in found:
-                found[monitored].append(one_round(monitored, seconds, chance))
-    bare = [turn for off, _ in found[True] for turn in off]
-    step_ms = 1e3 * in_turns(bare) / len(bare) / STEPS_IN_A_TURN
-    print(f"A convolutional network with steps of {step_ms:.0f} ms: {len(bare):,} pairs of turns")
-    added, control = (
-        [100 * (in_turns(b) / in_turns(a) - 1) for a, b in found[each]] for each in found
-    )
+        others, turns = zip(*(one_round(seconds, chance) for _ in range(rounds)), strict=True)
+    bare = [step for steps in turns for step in steps[0]]
+    print(f"A convolutional network with steps of {1e3 * fmean(bare):.0f} ms: {len(bare):,} turns")
+    training = [100 * (2 * sum(on) / (sum(off) + sum(same)) - 1) for off, same, on in turns]
+    control = [100 * (sum(same) / sum(off) - 1) for off, same, _ in turns]
+    added = [sum(parts) for parts in zip(training, others, strict=True)]
     print(f"  monitored against unmonitored   {interval(added)}")
+    print(f"    on the training thread        {interval(training)}")
+    print(f"    on all other threads          {interval(others)}")
     print(f"  unmonitored against unmonitored {interval(control)}")
-    # Timers also fire during the other side's turns, when nothing else of this process runs.
-    idle = [100 * ((b[-1][1] - b[0][0]) - in_turns(b)) / in_turns(a) for a, b in found[True]]
-    print(f"  background threads alone        {interval(idle)}")
     judge("target under 0.5 %", fmean(added) < 0.5)
 
 

@@ -1,7 +1,8 @@
 """What a callback adds to each step of a tiny model, in the whole process's CPU time.
 
 A shared machine's speed drifts by more than is being measured. So each contender has a process,
-and they take turns on one core, a few dozen steps at a time.
+and they take turns on one core, a few dozen steps at a time. That gives the training thread's part.
+Other threads are timed in a fit that runs alone, since their timers also fire in the others' turns.
 """
 
 import multiprocessing
@@ -102,25 +103,31 @@ def take_turns(names, steps, rounds):
     return found
 
 
-def added(results, name, part):
-    return [
-        run[part] - bare[part] for run, bare in zip(results[name], results["bare"], strict=True)
-    ]
+def added(names, steps, rounds):
+    """What each contender adds in each round: in all, and on the training thread."""
+    in_turns = take_turns(["bare", *names], steps, rounds)
+    found = {}
+    for name in names:
+        pairs = zip(in_turns[name], in_turns["bare"], strict=True)
+        training = [own[1] - bare[1] for own, bare in pairs]
+        others = [process - caller for process, caller in take_turns([name], steps, rounds)[name]]
+        found[name] = [sum(parts) for parts in zip(training, others, strict=True)], training
+    return [caller for _, caller in in_turns["bare"]], found
 
 
 def main():
     print(f"Added CPU time per step of a tiny model ({STEPS:,} steps, {ROUNDS} rounds)")
     with quiet_scratch() as folder:  # first-use imports are paid once a process, not once a step
         fit(partial(VitalsMonitor, dir=folder), 50)
-    results = take_turns(["bare", "VitalsMonitor", PEER], STEPS, ROUNDS)
-    show("the step itself, with an empty callback", [run[0] for run in results["bare"]], "µs")
-    show(PEER, added(results, PEER, 0), "µs")
-    show("VitalsMonitor, whole process", added(results, "VitalsMonitor", 0), "µs")
-    show("VitalsMonitor, training thread", added(results, "VitalsMonitor", 1), "µs")
-    judge_ratio(added(results, PEER, 0), added(results, "VitalsMonitor", 0), 15)
+    bare, found = added(["VitalsMonitor", PEER], STEPS, ROUNDS)
+    show("the step itself, with an empty callback", bare, "µs")
+    show(PEER, found[PEER][0], "µs")
+    show("VitalsMonitor, whole process", found["VitalsMonitor"][0], "µs")
+    show("VitalsMonitor, training thread", found["VitalsMonitor"][1], "µs")
+    judge_ratio(found[PEER][0], found["VitalsMonitor"][0], 15)
 
-    longer = take_turns(["bare", "VitalsMonitor"], 10 * STEPS, 1)
-    show("VitalsMonitor, ten times the steps", added(longer, "VitalsMonitor", 0), "µs")
+    _, longer = added(["VitalsMonitor"], 10 * STEPS, 1)
+    show("VitalsMonitor, ten times the steps", longer["VitalsMonitor"][0], "µs")
 
 
 if __name__ == "__main__":
