@@ -79,6 +79,12 @@ CASES = {
         ("straggler",),
         "Rank 1 has a slow GPU: the same work takes 1.20 times",
     ),
+    "DDP, one GPU at half speed for the last quarter": Case(
+        Job(ranks=8, slowdown=lambda rank, step: 1 + (rank == 1 and step >= 45), batches=60),
+        "straggler",
+        ("slowdown", "straggler"),
+        "From about step 45 to 59, rank 1 has a slow GPU",
+    ),
     "DDP, slow network": Case(
         Job(ranks=2, collective_s=0.05, batches=40), "inconclusive", says="waiting for the network"
     ),

@@ -46,6 +46,30 @@ def test_balanced_ranks_with_noisy_loaders_and_uneven_batches_name_no_one(tmp_pa
     assert straggler(tmp_path) == (None, None)
 
 
+@pytest.mark.parametrize("spell", [range(450, 600), range(200, 350), range(150)], ids=str)
+@pytest.mark.parametrize(("phase", "cause"), [("wait", "loader"), ("forward", "compute")])
+def test_a_rank_that_lags_for_a_quarter_of_the_run_is_named_with_its_steps(
+    tmp_path, spell, phase, cause
+):
+    usual, rng = {"wait": 0.001, "forward": 0.03}[phase], random.Random(0)
+
+    def seconds(rank, step):
+        return usual * rng.uniform(0.8, 1.2) + 0.1 * (rank == 2 and step in spell)
+
+    finish(in_step(tmp_path, 4, 600, **{phase: seconds}))
+    report = read_report(tmp_path)
+    assert straggler(tmp_path) == (2, cause)
+    (found,) = (each for each in report.findings if each.code == "straggler")
+    assert found.evidence["step"] == pytest.approx(spell[0], abs=16)
+    lost_frac = 0.1 * len(spell) / (600 * report.step_time.mean_s)
+    assert report.costs[0].frac == pytest.approx(lost_frac, abs=0.02)
+
+
+def test_a_spell_that_slows_every_rank_names_no_one(tmp_path):
+    finish(in_step(tmp_path, 4, 600, forward=lambda _, step: 0.03 + 0.1 * (200 < step < 350)))
+    assert straggler(tmp_path) == (None, None)
+
+
 def test_one_hiccup_makes_no_straggler(tmp_path):
     finish(in_step(tmp_path, 2, 100, wait=lambda rank, step: 1.0 * ((rank, step) == (1, 50))))
     assert straggler(tmp_path) == (None, None)

@@ -6,13 +6,14 @@ which leaves the optimizer step. On a GPU, only its own clock can time any of th
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean, median
+from itertools import groupby
+from statistics import fmean, median, quantiles
 from typing import Literal
 
 from trainvitals.report.aggregate.history import ProcessAttempt
-from trainvitals.report.aggregate.step_ledger import Block
+from trainvitals.report.aggregate.step_ledger import Block, pooled
 
 _MOST_BLOCKS = 20
 _FEWEST_BLOCKS = 6
@@ -21,6 +22,7 @@ _SMALLEST_PHASE_FRAC = 0.15
 _SMALLEST_EXCESS_S = 0.0005
 _SMALLEST_PAUSE_FRAC = 0.1
 _SMALLEST_SLOWDOWN = 0.1
+_SLOW_SPELL = 1.1  # its steps, over the quick ones of the run
 _SHORTEST_OPTIMIZER_S = 0.0002
 _LARGER_SHARD = 1.05
 _QUEUED = 1.25  # an optimizer step this much longer on the GPU than on the host is not launch-bound
@@ -39,11 +41,14 @@ class Laggard:
     step_s: float
     others: list[int]  # further ranks that lag in the same way
     slowdown: float | None = None  # how many times as long all work takes, if its GPU is slow
+    spell: range | None = None  # the steps in which it lagged, if not all of them
+    spell_frac: float = 1.0  # their share of the time
 
     @property
     def cost_frac(self) -> float:
         seen = (self.own_s - self.peers_s) / self.step_s
-        return seen if self.slowdown is None else max(seen, 1 - 1 / self.slowdown)
+        lost = seen if self.slowdown is None else max(seen, 1 - 1 / self.slowdown)
+        return lost * self.spell_frac
 
 
 def _loading(block: Block) -> float:
@@ -88,9 +93,46 @@ def _outside_model(block: Block) -> float:
 
 
 def find_laggard(ranks: Sequence[ProcessAttempt]) -> Laggard | None:
-    """The loader comes first, since the others may absorb its delay in their forward pass."""
+    """Over the whole attempt or, failing that, in its slowest spell, as when a GPU overheats."""
     processes = [process for process in ranks if process.steps.blocks]
-    rows = _aligned(processes) if len(processes) > 1 else []
+    if len(processes) < 2:
+        return None
+    shift, blocks = _aligned(processes)
+    if found := _laggard_in(processes, _merged(blocks)):
+        return found
+    if not (keys := _slowest_spell({key: column[0] for key, column in blocks.items()})):
+        return None
+    if not (found := _laggard_in(processes, _merged({key: blocks[key] for key in keys}))):
+        return None
+    spell_s, whole_s = (sum(blocks[key][0].total_s for key in part) for part in (keys, blocks))
+    spell = range(keys[0] << shift, (keys[-1] + 1) << shift)
+    found = replace(found, spell=spell, spell_frac=spell_s / whole_s)
+    return found if found.cost_frac >= _SMALLEST_STEP_FRAC else None
+
+
+def _slowest_spell(blocks: Mapping[int, Block]) -> list[int]:
+    """The consecutive keys in which most blocks are slow. It goes by no rank's own times."""
+    if len(blocks) <= _FEWEST_BLOCKS:
+        return []
+    steps_s = {key: _step(block) for key, block in blocks.items()}
+    limit_s = quantiles(steps_s.values(), n=10)[0] * _SLOW_SPELL
+    best: list[int] = []
+    spell: list[int] = []
+    best_lead = lead = 0  # of slow blocks over quick ones
+    for key, step_s in steps_s.items():
+        lead += 1 if step_s > limit_s else -1
+        spell = [*spell, key] if lead > 0 else []
+        lead = max(lead, 0)
+        if lead > best_lead:
+            best, best_lead = spell, lead
+    rest_s = [step_s for key, step_s in steps_s.items() if key not in best]
+    if not (best and rest_s):
+        return []
+    return best if median(steps_s[key] for key in best) > median(rest_s) * _SLOW_SPELL else []
+
+
+def _laggard_in(processes: Sequence[ProcessAttempt], rows: list[list[Block]]) -> Laggard | None:
+    """The loader comes first, since the others may absorb its delay in their forward pass."""
     if not rows or len(rows[0]) < _FEWEST_BLOCKS:
         return None
     step_s = median(fmean(map(_step, row)) for row in rows)
@@ -181,14 +223,24 @@ def _pausers(rows: Sequence[Sequence[Block]], step_s: float) -> list[int]:
     ]
 
 
-def _aligned(processes: Sequence[ProcessAttempt]) -> list[list[Block]]:
-    """For each rank, its blocks of the steps that all ranks have."""
+def _aligned(processes: Sequence[ProcessAttempt]) -> tuple[int, dict[int, list[Block]]]:
+    """Each rank's block, for the keys that all ranks have. A key is a step shifted right."""
     shift = max(process.steps.shift for process in processes)
-    while len(processes[0].steps.coarsened(shift)) > _MOST_BLOCKS:
-        shift += 1
     blocks = [process.steps.coarsened(shift) for process in processes]
     common = sorted(set(blocks[0]).intersection(*blocks[1:]))
-    return [[own[key] for key in common] for own in blocks]
+    return shift, {key: [own[key] for own in blocks] for key in common}
+
+
+def _merged(blocks: Mapping[int, list[Block]]) -> list[list[Block]]:
+    """A row for each rank, with neighbouring blocks pooled until there are few enough."""
+    shift = 0
+    while len({key >> shift for key in blocks}) > _MOST_BLOCKS:
+        shift += 1
+    columns = (
+        [pooled(own) for own in zip(*map(blocks.__getitem__, keys), strict=True)]
+        for _, keys in groupby(blocks, lambda key: key >> shift)
+    )
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _excesses(rows: Sequence[Sequence[Block]], phase: PhaseTime) -> list[list[float]]:

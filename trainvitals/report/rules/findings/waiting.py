@@ -131,6 +131,8 @@ def _lagging(run: RunSummary, laggard: Laggard, does: str, action: str) -> Found
 
 
 def _found(laggard: Laggard, message: str, action: str) -> Found:
+    if spell := laggard.spell:
+        message = f"From about step {spell[0]} to {spell[-1]}, r{message[1:]}"
     if laggard.others:
         message += f" The same holds for {rank_list(laggard.others)}."
     evidence: dict[str, Scalar | None] = {
@@ -140,5 +142,6 @@ def _found(laggard: Laggard, message: str, action: str) -> Found:
         "peers_s": laggard.peers_s,
         "step_s": laggard.step_s,
         "slowdown": laggard.slowdown,
+        "step": spell[0] if spell else None,
     }
     return Found(message, action, evidence)
