@@ -1,5 +1,6 @@
 """Costs, from real training with one planted cause. Each cause is far larger than any noise."""
 
+import functools
 import gc
 import inspect
 import time
@@ -13,8 +14,9 @@ from torch.utils.data import DataLoader
 
 import trainvitals
 from tests.readers import events
+from tests.report.runs import Process
 from tests.toys import Toy, loader, trainer
-from trainvitals import Agent, VitalsMonitor
+from trainvitals import Agent, CostEvent, VitalsMonitor
 
 STEPS, SLOW_S = 20, 0.04
 
@@ -104,6 +106,23 @@ class RemoteLogger(CSVLogger):
         time.sleep(SLOW_S / 2)
 
 
+def test_on_a_gpu_the_lines_that_wait_for_it_are_sampled_as_syncs_and_copies():
+    class Waiting:
+        item = to = functools.partial(time.sleep, SLOW_S)  # like torch's, these have no frame
+
+    def body(tensor):
+        tensor.to()
+        tensor.item()
+
+    with Agent({"sources": {"batch": {"gpu_timing": False}, "stacks": None}}, dir="run") as agent:
+        agent.recorder.use_device(torch.device("cuda:0"))
+        for _ in agent.steps([torch.ones(2)] * STEPS):
+            body(Waiting())
+    for cause, text in (("copy", ".to()"), ("sync", ".item()")):
+        total = events("run", "cost", cause=cause, **place_of(body, text))[-1]
+        assert total["seconds"] > SLOW_S * STEPS / 2
+
+
 def test_callbacks_and_loggers_are_timed_by_name_and_no_second_is_counted_twice():
     logger = RemoteLogger("logs")
     options = {"logger": logger, "log_every_n_steps": 1}
@@ -171,6 +190,16 @@ def test_a_long_step_inside_torch_is_a_pause_and_names_the_line_that_started_it(
     found = cost_of("pause")
     assert found["where"] == place_of(evaluate, "linear")
     assert found["seconds"] > 1
+
+
+def test_the_work_that_follows_a_slow_fetch_is_no_pause(tmp_path):
+    def wait(step):
+        return 0.2 * (step % 20 == 10)
+
+    process = Process(tmp_path / "run").batches(200, wait=wait, compute=0.08, other=0)
+    # Each of the ten long steps was overdue from 0.24 s on, which is in its ordinary work.
+    process.add(CostEvent, cause="pause", seconds=0.4, samples=60).end().save()
+    assert [cost["cause"] for cost in costs()] == ["loader"]
 
 
 def test_beside_workers_that_set_the_pace_a_quicker_step_gains_nothing():

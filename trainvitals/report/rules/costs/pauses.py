@@ -22,9 +22,12 @@ def pause(run: RunSummary, earlier: Sequence[Saving]) -> Iterator[Saving]:
     if not 0 < count <= _RARE_FRAC * run.pace.all.batches:
         return
     excess_s = (long_s - count * usual.p50_s) / ranks
-    # Other costs may lie in the long steps or outside them. The samples tell which.
-    overdue_s = (long_s - count * limit_s) / ranks
-    unexplained_frac = min(seconds_of(totals_of(run, "pause")) / overdue_s, 1.0)
+    # Other costs may lie in the long steps or outside them. The samples tell which, beyond the
+    # ordinary work that follows such a cost, and that is overdue as well.
+    ordinary_s = count * usual.p50_s / ranks
+    overdue_s = (long_s - count * limit_s) / ranks - ordinary_s
+    seen_s = seconds_of(totals_of(run, "pause")) - ordinary_s
+    unexplained_frac = min(seen_s / overdue_s, 1.0) if overdue_s > 0 else 0.0
     others_s = sum(saving.seconds for saving in earlier if saving.cause != "startup")
     others_s += run.pace.all.optimizer_s / ranks  # with accumulation, only some batches have it
     seconds = max(excess_s - others_s, excess_s * unexplained_frac)
