@@ -12,6 +12,10 @@ Stage = Literal["train", "val", "test", "predict"]
 Phase = Literal["start", "forward", "backward", "optimizer", "end"]
 Scalar = bool | int | float | str
 
+# The sources and the report must agree on these.
+WARM_UP_BATCHES = 3  # of training, which count as start-up
+LONG_STEP_S, LONG_STEP_FACTOR = 0.1, 3  # a step is long beyond both: in seconds, and in usual steps
+
 _PLUGIN_KIND = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*(\.[A-Za-z0-9_-]+)+")
 _LONGEST_KIND = 100
 

@@ -7,11 +7,11 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from trainvitals.pipeline.events import CostEvent
+from trainvitals.pipeline.events import WARM_UP_BATCHES, CostEvent
 from trainvitals.sources.costs.compiler import CompilerHooks, latest_compilation
 from trainvitals.sources.costs.gc_log import GcLog
 from trainvitals.sources.costs.ownership import is_users
-from trainvitals.sources.costs.totals import WARM_UP_BATCHES, Key, Place, Totals
+from trainvitals.sources.costs.totals import Key, Place, Totals
 
 _MOST_METHODS = 512
 _MOST_PENDING = 4096

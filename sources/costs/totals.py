@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from trainvitals.pipeline.events import CostEvent, Stage
 
-WARM_UP_BATCHES = 3  # as in the report, to which they are start-up
 _MOST_KEYS = 1024
 _SOONEST_S, _LATEST_S = 5.0, 60.0
 _STALE_FRAC = 0.1  # how far the totals of a killed run may be behind its steps

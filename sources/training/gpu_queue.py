@@ -33,6 +33,22 @@ def capturing_graph() -> bool:
     return bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
+class PendingCopy:
+    """A tensor whose copy to the host is queued on its device."""
+
+    def __init__(self, tensor: Any) -> None:
+        torch = sys.modules["torch"]
+        if capturing_graph():
+            raise ValueError("it has no value while a CUDA graph is being captured")
+        self.copy = tensor.detach().to("cpu", non_blocking=True)
+        if tensor.device.type == "cuda":
+            self.marker = torch.cuda.Event()
+            self.marker.record(torch.cuda.current_stream(tensor.device))
+        else:
+            self.marker = torch.Event(tensor.device)
+            self.marker.record()
+
+
 class GpuQueue:
     """A queue of callbacks, which the training thread runs in order as the GPU catches up.
 

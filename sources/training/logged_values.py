@@ -2,7 +2,6 @@
 
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from time import time
@@ -12,30 +11,14 @@ from trainvitals.pipeline.encoding import LONGEST_NAME, encodable
 from trainvitals.pipeline.events import MetricsEvent, Scalar
 from trainvitals.pipeline.faults import Faults, describe, shortened
 from trainvitals.pipeline.plugins import Run
-from trainvitals.sources.training.gpu_queue import GpuQueue, capturing_graph
+from trainvitals.sources.training.gpu_queue import GpuQueue, PendingCopy
 
 _PLAIN = frozenset({float, int, bool})
 _MOST_NAMES_REMEMBERED = 20_000
 _LONGEST_TEXT = 100_000  # Python's csv module refuses much longer cells
 
 
-class _PendingCopy:
-    """A tensor whose copy to the host is queued on its device."""
-
-    def __init__(self, tensor: Any) -> None:
-        torch = sys.modules["torch"]
-        if capturing_graph():
-            raise ValueError("it has no value while a CUDA graph is being captured")
-        self.copy = tensor.detach().to("cpu", non_blocking=True)
-        if tensor.device.type == "cuda":
-            self.marker = torch.cuda.Event()
-            self.marker.record(torch.cuda.current_stream(tensor.device))
-        else:
-            self.marker = torch.Event(tensor.device)
-            self.marker.record()
-
-
-def _scalar(value: Any) -> Scalar | _PendingCopy:
+def _scalar(value: Any) -> Scalar | PendingCopy:
     if hasattr(value, "placements"):  # reading a DTensor that is not replicated is a collective
         if not all(placement.is_replicate() for placement in value.placements):
             raise ValueError("it is a DTensor that is not replicated; reduce it first")
@@ -44,7 +27,7 @@ def _scalar(value: Any) -> Scalar | _PendingCopy:
         if value.numel() != 1:
             raise ValueError(f"it has {value.numel()} elements, not one")
         if value.device.type not in ("cpu", "meta"):
-            return _PendingCopy(value)
+            return PendingCopy(value)
         value = value.detach().item()
     elif hasattr(value, "item") and hasattr(value, "size"):
         if value.size != 1:
@@ -63,7 +46,7 @@ def _scalar(value: Any) -> Scalar | _PendingCopy:
     raise ValueError(f"a {type(value).__name__} is not a number, a one-element tensor or text")
 
 
-def _scalar_or_text(value: Any) -> Scalar | _PendingCopy:
+def _scalar_or_text(value: Any) -> Scalar | PendingCopy:
     """Takes whatever Lightning's CSVLogger takes, which writes anything but a tensor as text."""
     try:
         return _scalar(value)
@@ -118,7 +101,7 @@ class MetricsLog:
         if step is not None:
             self._read(snapshot, None, step, _scalar)
         finish = partial(self._finish, time(), snapshot, block)
-        markers = [value.marker for value in snapshot.values() if isinstance(value, _PendingCopy)]
+        markers = [value.marker for value in snapshot.values() if isinstance(value, PendingCopy)]
         if markers or self.queue.waiting:
             self.queue.add(_AllOf(markers) if markers else None, finish)
         else:
@@ -145,13 +128,13 @@ class MetricsLog:
             self._faults.record("log", f"cannot log {label}: {reason}", key=label)
 
     def _finish(self, at: float, snapshot: dict[Any, Any], block: bool, passed: bool) -> None:
-        def arrived(value: _PendingCopy) -> Any:
+        def arrived(value: PendingCopy) -> Any:
             if not passed:
                 raise ValueError("its device never delivered it")
             return _scalar(value.copy)
 
         for name, value in list(snapshot.items()):
-            if isinstance(value, _PendingCopy):
+            if isinstance(value, PendingCopy):
                 self._read(snapshot, name, value, arrived)
         step = snapshot.pop(None, None)
         if step is not None:

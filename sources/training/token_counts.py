@@ -8,8 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from trainvitals.pipeline.events import StepEvent
-from trainvitals.sources.training.gpu_queue import GpuQueue, capturing_graph
-from trainvitals.sources.training.logged_values import _PendingCopy
+from trainvitals.sources.training.gpu_queue import GpuQueue, PendingCopy, capturing_graph
 
 _MOST_UNPUBLISHED = 1024  # a batch that is dropped never claims its counts
 
@@ -65,13 +64,13 @@ class TokenCounts:
             self._publish(event)
             return
         counts = self._pending.pop((event.stage, event.step, event.batch), None)
-        copies = [count for count in counts or () if isinstance(count, _PendingCopy)]
+        copies = [count for count in counts or () if isinstance(count, PendingCopy)]
         self.queue.add(copies[-1].marker if copies else None, partial(self._finish, event, counts))
 
     def _finish(self, event: StepEvent, counts: Any, arrived: bool) -> None:
         try:
             if counts is not None and arrived:
-                on_host = (c.copy if isinstance(c, _PendingCopy) else c for c in counts)
+                on_host = (c.copy if isinstance(c, PendingCopy) else c for c in counts)
                 tokens, padding = _settled(*on_host)
                 event = replace(event, tokens=tokens, padding=padding)
         finally:
@@ -83,7 +82,7 @@ def _on_device(count: Any) -> bool:
 
 
 def _fetched(count: Any) -> Any:
-    return _PendingCopy(count) if _on_device(count) else count
+    return PendingCopy(count) if _on_device(count) else count
 
 
 def _settled(tokens: Any, padding: Any, positions: int | None) -> tuple[int, int | None]:

@@ -6,15 +6,20 @@ import threading
 import time
 from collections import deque
 
-from trainvitals.pipeline.events import CostEvent, StepEvent
+from trainvitals.pipeline.events import (
+    LONG_STEP_FACTOR,
+    LONG_STEP_S,
+    WARM_UP_BATCHES,
+    CostEvent,
+    StepEvent,
+)
 from trainvitals.pipeline.faults import describe
 from trainvitals.pipeline.plugins import Probe, Run
 from trainvitals.sources.costs.stacks.attribution import Stack
 from trainvitals.sources.costs.stacks.sampler import Sample, Sampler
 from trainvitals.sources.costs.stacks.workers import WorkerSamples
-from trainvitals.sources.costs.totals import WARM_UP_BATCHES, Key, Totals
+from trainvitals.sources.costs.totals import Key, Totals
 
-_LONG_STEP_S, _LONG_STEP_FACTOR = 0.1, 3
 # With gradient accumulation, the optimizer makes some batches long by design.
 _NO_PAUSE = ("data_wait", "checkpoint", "callback", "optimizer")
 _LITTLE_FRAC = 0.04
@@ -120,7 +125,7 @@ class StackSource(Probe):
     def _overdue(self) -> bool:
         if self._batch is None or not self._recent_s:
             return False
-        longest_usual_s = max(_LONG_STEP_S, _LONG_STEP_FACTOR * min(self._recent_s))
+        longest_usual_s = max(LONG_STEP_S, LONG_STEP_FACTOR * min(self._recent_s))
         return time.time() - self._batch.time > longest_usual_s
 
     def _read_workers(self) -> None:

@@ -71,8 +71,6 @@ class TrainerFollower:
     def attach(self) -> None:
         trainer, guard = self._trainer, self.recorder.guard
         self.recorder.use_device(trainer.strategy.root_device)
-        for owner in (trainer.datamodule, trainer.lightning_module):
-            self.recorder.log_hyperparameters(getattr(owner, "hparams", {}))
         trainer.profiler = ProfilerTap(trainer.profiler, self._hide(guard(self._actions_for)))
         for role, place in self._found.items():
             stage, creates_iterator, _ = role.partition(":")

@@ -13,7 +13,7 @@ _MOST_STEPS = 1024
 _FEWEST_STEPS = 10
 _SPREAD = 2654435761  # Fibonacci hashing: no period of a job's lines up with the sample
 _HASHES = 1 << 32
-_LONGEST_BACKWARD = 3.0  # forward passes
+LONGEST_BACKWARD = 3.0  # forward passes, as with activation checkpointing
 
 
 class StepSample:
@@ -101,4 +101,4 @@ def _uneven_s(owns: Sequence[Sequence[float]], backwards: Sequence[Sequence[floa
         slope = linear_regression(longest, unhindered).slope
     except StatisticsError:
         slope = 0.0
-    return (fmean(longest) - usual) * (1 + min(max(slope, 0.0), _LONGEST_BACKWARD))
+    return (fmean(longest) - usual) * (1 + min(max(slope, 0.0), LONGEST_BACKWARD))

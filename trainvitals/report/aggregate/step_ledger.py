@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
 
-from trainvitals.pipeline.events import GpuEvent, StepEvent
+from trainvitals.pipeline.events import WARM_UP_BATCHES, GpuEvent, StepEvent
 from trainvitals.report.aggregate.gpu_time import GpuSums, Idle, batch_s
 from trainvitals.report.aggregate.lockstep import StepSample
 from trainvitals.report.aggregate.utilisation import TrainingUtilisation
 
-WARM_UP_BATCHES = 3
 _LONGEST_WARM_UP = 1024  # batches, however many one step accumulates
 _RECENT_BATCHES = 32
 _BINS_PER_E_FOLD = 100  # percentiles are good to half a percent

@@ -22,8 +22,9 @@ from trainvitals.report.results import ModelSize, RankSummary, Report
 from trainvitals.report.rules.costs.registry import all_costs
 from trainvitals.report.rules.ending import MOST_RANKS, last_step
 from trainvitals.report.rules.findings.losses import dropped_by_sink
+from trainvitals.report.rules.paper import paper_paragraph
 from trainvitals.report.rules.registry import all_findings
-from trainvitals.report.rules.request import next_request, paper_paragraph
+from trainvitals.report.rules.request import next_request
 from trainvitals.report.rules.summary import RunSummary
 from trainvitals.report.rules.verdict import judge
 

@@ -1,4 +1,4 @@
-"""What to ask the scheduler for next time, and what to tell a paper's readers."""
+"""What to ask the scheduler for next time."""
 
 import math
 from collections import Counter
@@ -7,21 +7,20 @@ from trainvitals.report.aggregate.goodput import allocated_s
 from trainvitals.report.aggregate.hardware import Hardware
 from trainvitals.report.aggregate.history import History, world_size
 from trainvitals.report.aggregate.readings import highest
-from trainvitals.report.results import ModelSize, PostMortem, Request
+from trainvitals.report.results import PostMortem, Request
 from trainvitals.report.rules.findings.gpus import idle_gpus
-from trainvitals.report.units import duration, energy, number, one_line, plural, quantity, size
+from trainvitals.report.units import duration, size
 
 MARGIN_FRAC = 0.2
 _SPARE_MIN = 5  # `--signal=USR1@120` can come three minutes before the limit
-_GIB = 2**30  # what Slurm means by G
-_SOFTWARE = {"torch": "PyTorch", "lightning": "Lightning", "cuda": "CUDA", "python": "Python"}
+GIB = 2**30  # what Slurm means by G
 
 
 def _padded(value: float) -> int:
     return max(math.ceil(value * (1 + MARGIN_FRAC)), 1)
 
 
-def _ranks_on_gpus(history: History) -> Counter[str | None]:
+def ranks_on_gpus(history: History) -> Counter[str | None]:
     """By host. With no NVML, as under ROCm, the batches still say where they ran."""
     return Counter(
         process.host
@@ -73,7 +72,7 @@ def next_request(
             notes.append("GPU memory ran out, so the run does not show how much it needs.")
         elif peak:
             notes.append(f"Each GPU needs {_padded(peak / 1e9)} GB; the peak was {size(peak)}.")
-    elif not hardware.current_gpus and (unpolled := _ranks_on_gpus(history)):
+    elif not hardware.current_gpus and (unpolled := ranks_on_gpus(history)):
         options["gpus-per-node"] = max(unpolled.values())
 
     if (cpus := highest(node.cpus_used for node in nodes)) is not None:
@@ -88,7 +87,7 @@ def next_request(
         if cause == "host_out_of_memory":
             notes.append(f"Host memory ran out, so ask for more than {size(memory)} a node.")
         else:
-            options["mem"] = f"{_padded(memory / _GIB)}G"
+            options["mem"] = f"{_padded(memory / GIB)}G"
             if advised_workers:
                 notes.append("More workers will need more memory than this run used.")
 
@@ -105,43 +104,3 @@ def next_request(
         notes.append(f"The run has not finished, so it needs more than {duration(seconds)}.")
     sbatch = [f"#SBATCH --{name}={value}" for name, value in options.items()]
     return Request(margin_frac=MARGIN_FRAC, sbatch=sbatch, notes=notes)
-
-
-def paper_paragraph(
-    history: History, hardware: Hardware, model: ModelSize | None, wall_s: float
-) -> str:
-    processes = history.main or history.launches
-    record = processes[0].folder.record if processes else None
-    subject = "The model was trained" if history.judged else "The job ran"
-    if history.judged and model and model.parameters:
-        weights = f" ({size(model.parameter_bytes)} of weights)" if model.parameter_bytes else ""
-        subject = f"A model of {quantity(model.parameters)} parameters{weights} was trained"
-    uses = [gpu.use() for gpu in hardware.current_gpus]
-    kinds = Counter((use.name, use.memory_total_bytes) for use in uses)
-    if not uses and (unpolled := _ranks_on_gpus(history).total()):
-        kinds[None, None] = unpolled
-    machines = [
-        f"{count} x {one_line(name or 'GPU', 80)}" + (f" ({total / _GIB:.0f} GiB)" if total else "")
-        for (name, total), count in kinds.items()
-    ]
-    if record and record.hardware.cpu:
-        machines.append(one_line(record.hardware.cpu, 80))
-    text = f"{subject} for {duration(wall_s)}"
-    if machines:
-        text += f" on {' and '.join(machines)}"
-    if len(hardware.polled_nodes) > 1:
-        text += f" across {plural(len(hardware.polled_nodes), 'node')}"
-    software = record.software if record else {}
-    versions = [
-        f"{name} {one_line(software[key], 40)}"
-        for key, name in _SOFTWARE.items()
-        if key in software
-    ]
-    text += f", with {', '.join(versions)}." if versions else "."
-    if hardware.gpu_hours is not None:
-        text += f" It took {number(hardware.gpu_hours)} GPU-hours"
-        if hardware.energy_j is not None:
-            how = "by their energy counters" if hardware.energy_metered else "from power readings"
-            text += f", in which the GPUs alone used {energy(hardware.energy_j)} ({how})"
-        text += "."
-    return text

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from trainvitals.pipeline.events import WARM_UP_BATCHES
 from trainvitals.report.aggregate.gpu_time import Idle
 from trainvitals.report.aggregate.history import History
+from trainvitals.report.aggregate.lockstep import LONGEST_BACKWARD
 from trainvitals.report.aggregate.pace import FEWEST_BATCHES, SHORTEST_S, Pace
-from trainvitals.report.aggregate.step_ledger import WARM_UP_BATCHES
 from trainvitals.report.results import Cost, Verdict
 from trainvitals.report.rules.costs.device import copy_action, launch_action
 from trainvitals.report.rules.costs.registry import HOST_CAUSES, all_costs, describe
@@ -17,7 +18,6 @@ from trainvitals.report.units import duration, one_line, percent, plural
 
 _OVERHEAD_FRAC = 0.3
 IDLE_FRAC = 0.25
-_LONGEST_BACKWARD = 3.0  # forward passes, as with activation checkpointing
 _NOTABLE_FRAC = 0.05
 _BETWEEN_CAUSES = ("callback", "checkpoint", "gc")
 _INSIDE_CAUSES = ("copy", "sync", "launch", "user_code", "gc", "recompile")
@@ -242,7 +242,7 @@ def _may_be_communication(pace: Pace) -> Judgement | None:
     """A GPU that waits in a collective looks busy. Under DDP, its backward pass grows long."""
     gpu = pace.all.gpu
     forward_s = gpu.own_s - gpu.optimizer_s
-    if gpu.backward_s - _LONGEST_BACKWARD * forward_s < IDLE_FRAC * gpu.phased_s or forward_s <= 0:
+    if gpu.backward_s - LONGEST_BACKWARD * forward_s < IDLE_FRAC * gpu.phased_s or forward_s <= 0:
         return None
     return Judgement(
         "inconclusive",

@@ -7,6 +7,7 @@ from trainvitals.report.rules.costs.device import (
     SYNC_ACTION,
     pin_action,
 )
+from trainvitals.report.rules.costs.registry import LARGEST_FRAC, Saving, ranked
 from trainvitals.report.rules.findings.waiting import STARVED_FRAC
 from trainvitals.report.rules.loader_advice import workers_needed
 from trainvitals.report.rules.verdict import IDLE_FRAC, Judgement
@@ -14,8 +15,6 @@ from trainvitals.report.trace.breakdown import Breakdown
 from trainvitals.report.trace.timeline import Timeline
 from trainvitals.report.units import percent
 
-_SMALLEST_FRAC = 0.01
-_LARGEST_FRAC = 0.999
 _NOTABLE_FRAC = 0.05
 _HOST_CAUSES = ("copy", "sync", "launch", "user_code", "pause", "recompile")
 _ACTIONS = {
@@ -36,21 +35,17 @@ _ACTIONS = {
 def costs_of(timeline: Timeline, parts: Breakdown) -> list[Cost]:
     if _gpu_was_not_recorded(timeline, parts):
         return []
-    costs = []
-    for (cause, detail), loss in parts.losses.items():
-        if (frac := min(loss.seconds / parts.total_s, _LARGEST_FRAC)) >= _SMALLEST_FRAC:
-            costs.append(
-                Cost(
-                    cause=cause,
-                    seconds=loss.seconds,
-                    frac=frac,
-                    speedup_if_fixed=1 / (1 - frac),
-                    action=_action(cause, timeline, parts),
-                    where=None if cause == "communication" else parts.where(loss),
-                    detail=detail,
-                )
-            )
-    return sorted(costs, key=lambda cost: -cost.frac)
+    savings = [
+        Saving(
+            loss.seconds,
+            _action(cause, timeline, parts),
+            None if cause == "communication" else parts.where(loss),
+            detail,
+            cause=cause,
+        )
+        for (cause, detail), loss in parts.losses.items()
+    ]
+    return ranked((saving, parts.total_s) for saving in savings)
 
 
 def judge(timeline: Timeline, parts: Breakdown, costs: list[Cost]) -> Judgement:
@@ -112,7 +107,7 @@ def judge(timeline: Timeline, parts: Breakdown, costs: list[Cost]) -> Judgement:
 
 
 def speedup_if_fed(parts: Breakdown) -> float:
-    return 1 / (1 - min(parts.lost_frac("loader"), _LARGEST_FRAC))
+    return 1 / (1 - min(parts.lost_frac("loader"), LARGEST_FRAC))
 
 
 def _gpu_was_not_recorded(timeline: Timeline, parts: Breakdown) -> bool:

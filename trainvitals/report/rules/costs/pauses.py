@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from trainvitals.pipeline.events import LONG_STEP_FACTOR, LONG_STEP_S
 from trainvitals.report.rules.costs.places import sampled_place, seconds_of
 from trainvitals.report.rules.costs.registry import Saving, cost
 from trainvitals.report.rules.costs.window import totals_of
@@ -9,7 +10,6 @@ from trainvitals.report.rules.costs.worth import unclaimed_idle_s
 from trainvitals.report.rules.summary import RunSummary
 from trainvitals.report.units import duration, plural
 
-_SHORTEST_S, _FACTOR = 0.1, 3  # as the sampler has them
 _RARE_FRAC = 0.1  # more long steps than this are the job's own work, as with long sequences
 
 
@@ -17,7 +17,7 @@ _RARE_FRAC = 0.1  # more long steps than this are the job's own work, as with lo
 def pause(run: RunSummary, earlier: Sequence[Saving]) -> Iterator[Saving]:
     if not run.pace.enough or (usual := run.pace.step_time()) is None:
         return
-    ranks, limit_s = len(run.pace.by_rank), max(_SHORTEST_S, _FACTOR * usual.p50_s)
+    ranks, limit_s = len(run.pace.by_rank), max(LONG_STEP_S, LONG_STEP_FACTOR * usual.p50_s)
     count, long_s = run.pace.longer_than(limit_s)
     if not 0 < count <= _RARE_FRAC * run.pace.all.batches:
         return

@@ -21,7 +21,7 @@ CAUSES = (
 )
 _FOLDER = "trainvitals.report.rules.costs"
 _SMALLEST_FRAC = 0.01
-_LARGEST_FRAC = 0.999
+LARGEST_FRAC = 0.999
 
 
 class Saving(NamedTuple):
@@ -69,7 +69,7 @@ def all_costs(run: RunSummary) -> list[Cost]:
     if not run.history.main:
         return []
     claims: list[Saving] = []
-    costs = []
+    shares = []
     unclaimed_s = steady_s = seconds_after_warm_up(run)
     for cause, rule in cost_rules().items():
         for saving in list(rule(run, tuple(claims))):
@@ -80,19 +80,26 @@ def all_costs(run: RunSummary) -> list[Cost]:
                 unclaimed_s -= max(seconds, 0.0)
             if seconds <= 0 or whole_s < SHORTEST_S:
                 continue
-            claims.append(saving._replace(cause=cause, seconds=seconds))
-            if (frac := min(seconds / whole_s, _LARGEST_FRAC)) >= _SMALLEST_FRAC:
-                costs.append(
-                    Cost(
-                        cause=cause,
-                        seconds=seconds,
-                        frac=frac,
-                        speedup_if_fixed=1.0 if saving.masked else 1 / (1 - frac),
-                        action=saving.action,
-                        where=saving.where,
-                        detail=saving.detail,
-                    )
-                )
+            claims.append(claim := saving._replace(cause=cause, seconds=seconds))
+            shares.append((claim, whole_s))
+    return ranked(shares)
+
+
+def ranked(shares: Iterable[tuple[Saving, float]]) -> list[Cost]:
+    """The savings that are worth telling, largest first. Each comes with the time it is part of."""
+    costs = [
+        Cost(
+            cause=saving.cause,
+            seconds=saving.seconds,
+            frac=frac,
+            speedup_if_fixed=1.0 if saving.masked else 1 / (1 - frac),
+            action=saving.action,
+            where=saving.where,
+            detail=saving.detail,
+        )
+        for saving, whole_s in shares
+        if (frac := min(saving.seconds / whole_s, LARGEST_FRAC)) >= _SMALLEST_FRAC
+    ]
     return sorted(costs, key=lambda each: -each.frac)
 
 
