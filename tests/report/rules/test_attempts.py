@@ -4,9 +4,8 @@ import pytest
 from msgspec.structs import astuple
 
 from tests.report.runs import EPOCH, Process, codes
-from trainvitals.pipeline.events import FindingEvent
+from trainvitals.pipeline.events import WARM_UP_BATCHES, FindingEvent
 from trainvitals.pipeline.rundir.slurm import STOP_FINDING
-from trainvitals.report.aggregate.step_ledger import WARM_UP_BATCHES
 from trainvitals.report.rules.analysis import read_report
 
 
