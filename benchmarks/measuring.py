@@ -24,6 +24,16 @@ def quiet_scratch():
         raise SystemExit(f"this measurement does not count:\n{said.getvalue()}")
 
 
+def unseen(wait):
+    """`wait`, called through a frame of torch's, for use inside a training step.
+
+    The stack sampler would otherwise take the wait for a turn for a slow line, and stay busy.
+    """
+    import torch
+
+    return torch.enable_grad()(wait)
+
+
 def interleave(contenders, rounds):
     """Each contender takes a scratch folder. Returns their results, less one round of warm-up."""
     results = {name: [] for name in contenders}

@@ -9,9 +9,10 @@ the threads' own CPU clocks.
 - The training thread's part is a difference. The processes take turns, a step at a time and in
   random order, so that the machine's drift falls on all of them.
 
-`python -m benchmarks.real_model [ROUNDS [SECONDS]]` takes about three minutes a round.
+`python -m benchmarks.real_model [ROUNDS [SECONDS]]` takes about four minutes a round.
 """
 
+import itertools
 import math
 import multiprocessing
 import os
@@ -22,10 +23,10 @@ import time
 from pathlib import Path
 from statistics import fmean, stdev
 
-from benchmarks.measuring import judge, quiet_scratch
+from benchmarks.measuring import judge, quiet_scratch, unseen
 from tests.simulated_nvml import driver_env
 
-SETTLING_S = 45  # the stack sampler has by then slowed down from its first rate
+SETTLING_S = 70  # the sampler has by then slowed down, and the live analysis has imported its rules
 BATCH = 30
 ALONE_S = 60  # what happens once a minute is counted once
 # Page faults are much of the noise. With these, glibc keeps the memory that it has.
@@ -50,6 +51,7 @@ def contend(monitored, pipe):
             self.net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
 
         def training_step(self, batch, batch_idx):
+            next(turns)
             loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
             self.log("loss", loss)
             return loss
@@ -57,22 +59,26 @@ def contend(monitored, pipe):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1e-3)
 
-    def batches():
-        batch = [torch.randn(BATCH, 3, 32, 32), torch.randint(10, (BATCH,))]
-        while (seconds := pipe.recv()) is not None:
+    def take_turns():
+        """Goes on once for each step. A turn runs from one step's start to another's."""
+        while (seconds := unseen(pipe.recv)()) is not None:
             until = time.monotonic() + seconds
             process, thread = time.process_time(), time.thread_time()
-            yield batch
+            yield
             while time.monotonic() < until:
-                yield batch
+                yield
             thread = time.thread_time() - thread
             pipe.send((thread, time.process_time() - process - thread))
+        trainer.should_stop = True
+        yield
 
+    turns = take_turns()
+    batches = itertools.repeat([torch.randn(BATCH, 3, 32, 32), torch.randint(10, (BATCH,))])
     torch.cuda.is_available = lambda: False  # a CUDA build would believe the simulated driver
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with quiet_scratch() as folder:
-        L.Trainer(
+        trainer = L.Trainer(
             max_epochs=1,
             accelerator="cpu",
             logger=False,
@@ -80,7 +86,8 @@ def contend(monitored, pipe):
             enable_progress_bar=False,
             enable_checkpointing=False,
             enable_model_summary=False,
-        ).fit(Net(), batches())
+        )
+        trainer.fit(Net(), batches)
 
 
 def one_round(seconds, chance):

@@ -5,6 +5,7 @@ and they take turns on one core, a few dozen steps at a time. That gives the tra
 Other threads are timed in a fit that runs alone, since their timers also fire in the others' turns.
 """
 
+import itertools
 import multiprocessing
 import os
 import time
@@ -15,7 +16,7 @@ import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
 
-from benchmarks.measuring import judge_ratio, quiet_scratch, show
+from benchmarks.measuring import judge_ratio, quiet_scratch, show, unseen
 from trainvitals import VitalsMonitor
 
 STEPS = 4000
@@ -25,25 +26,20 @@ PEER = "DeviceStatsMonitor with CSVLogger"
 
 
 class Tiny(L.LightningModule):
-    def __init__(self):
+    def __init__(self, pass_turn):
         super().__init__()
+        self.pass_turn = pass_turn
         self.layer = torch.nn.Linear(8, 1)
 
     def training_step(self, batch, batch_idx):
+        if batch_idx % STEPS_IN_A_TURN == 0:
+            self.pass_turn()
         loss = self.layer(batch[0]).sum()
         self.log("loss", loss)
         return loss
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-4)
-
-
-def batches(steps, pass_turn):
-    batch = [torch.ones(4, 8), torch.ones(4)]
-    for step in range(steps):
-        if step % STEPS_IN_A_TURN == 0:
-            pass_turn()
-        yield batch
 
 
 def fit(make_callback, steps=STEPS, pass_turn=lambda: None, **options):
@@ -58,7 +54,7 @@ def fit(make_callback, steps=STEPS, pass_turn=lambda: None, **options):
         enable_checkpointing=False,
         enable_model_summary=False,
         **{"logger": False, **options},
-    ).fit(Tiny(), batches(steps, pass_turn))
+    ).fit(Tiny(pass_turn), itertools.repeat([torch.ones(4, 8), torch.ones(4)], steps))
     return (time.process_time() - process) / steps * 1e6, (
         time.thread_time() - caller
     ) / steps * 1e6
@@ -67,7 +63,7 @@ def fit(make_callback, steps=STEPS, pass_turn=lambda: None, **options):
 def contend(name, steps, mine, following, results):
     def pass_turn():
         following.release()
-        mine.acquire()
+        unseen(mine.acquire)()
 
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
