@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
-import multiprocessing
 import os
 import signal
 import struct
@@ -23,6 +22,7 @@ from typing import Any
 import psutil
 
 from trainvitals.pipeline.stacks import WORKER_TITLE, Frame, stacks_in
+from trainvitals.sources.child_settings import child_settings
 
 _FATAL = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 _WORKER_FILE = "trainvitals-stack"
@@ -113,7 +113,7 @@ class StackDumps:
     def close(self) -> None:
         global _active, _answering, _inviting
         _active, _inviting = None, False
-        _inherited_settings().pop(_SETTING, None)
+        (child_settings() or {}).pop(_SETTING, None)
         self._delete_timers()
         self._leave_crashes()
         if _answering is not None:
@@ -163,18 +163,15 @@ def invite_workers() -> None:
     global _inviting
     if sys.platform == "linux":
         _inviting = True
-        _inherited_settings()[_SETTING] = _Invitation()
+        if (settings := child_settings()) is not None:
+            settings[_SETTING] = _Invitation()
 
 
 class _Invitation:
-    """An entry in the settings that `multiprocessing` pickles for each child that it spawns."""
+    """An object that makes the child that unpickles it answer."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _answer_in_memory, ()
-
-
-def _inherited_settings() -> dict[str, Any]:
-    return getattr(multiprocessing.current_process(), "_config", {})
 
 
 def _answer_in_memory() -> None:

@@ -17,6 +17,7 @@ from tests.readers import events, filled, scalars
 from trainvitals.cli.main import _parser, main
 from trainvitals.pipeline.config.loader import BatchTiming, load_config, shipped_configs
 from trainvitals.pipeline.config.registry import _installed, find_plugin
+from trainvitals.pipeline.plugins import Plugin
 from trainvitals.report.render.comparison import Comparison
 from trainvitals.report.results import Report
 from trainvitals.report.rules.registry import rules
@@ -39,7 +40,7 @@ def python_surface(module):
             yield from (f"{label}[{kind}].{field}" for field in value.__struct_fields__)
         elif inspect.isclass(value):
             yield label + ("" if issubclass(value, Exception) else signature(value))
-            own = {*vars(value), *(("open", "close") if hasattr(value, "open") else ())}
+            own = {*vars(value), *(vars(Plugin) if issubclass(value, Plugin) else ())}
             for member in (member for member in own if not member.startswith("_")):
                 found = getattr(value, member)
                 yield f"{label}.{member}{signature(found) if callable(found) else ''}"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from trainvitals.pipeline.rundir.slurm import find_job
+from trainvitals.pipeline.rundir.slurm import find_job, job_label
 
 # How `trainvitals run` tells the command that it watches where and how to record.
 DIR_VARIABLE = "TRAINVITALS_DIR"
@@ -101,10 +101,7 @@ def _short_name(prefix: str, identity: str) -> str:
 
 
 def _name(environment: Mapping[str, str], slurm: dict[str, str], world_size: int) -> str | None:
-    if "job_id" in slurm:
-        job = slurm["job_id"]
-        if "array_task_id" in slurm:
-            job = f"{slurm.get('array_job_id', job)}_{slurm['array_task_id']}"
+    if job := job_label(slurm):
         step = f".{slurm['step_id']}" if "step_id" in slurm else ""
         return re.sub(r"[^\w.-]", "_", f"slurm-{job}{step}")
     run_id = environment.get("TORCHELASTIC_RUN_ID")

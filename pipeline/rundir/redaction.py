@@ -98,10 +98,11 @@ def _secret_in_argument(previous: str, argument: str) -> str:
     return value if _NAME.fullmatch(name.lstrip("+~")) and _hides(name, value) else ""
 
 
-def _given_secrets() -> set[str]:
+def _known_secrets(substituted: Iterable[str]) -> set[str]:
     given = {value for name, value in os.environ.copy().items() if _hides(name, value)}
     given.update(map(_secret_in_argument, sys.argv, sys.argv[1:]))
-    return {value for value in given if len(value) >= _SHORTEST_GIVEN and not os.path.isabs(value)}
+    given = {value for value in given if len(value) >= _SHORTEST_GIVEN and not os.path.isabs(value)}
+    return given | {value for value in substituted if len(value) >= _SHORTEST_SUBSTITUTED}
 
 
 def _named_secrets(text: str) -> Iterator[tuple[int, int]]:
@@ -135,12 +136,12 @@ def _mask(text: str, known: Iterable[str]) -> str:
 
 def mask_text(text: str, substituted: Iterable[str] = (), *, longest: int = _LONGEST_TEXT) -> str:
     """The start of `text`, without secrets or the `substituted` values."""
-    known = _given_secrets() | {v for v in substituted if len(v) >= _SHORTEST_SUBSTITUTED}
+    known = _known_secrets(substituted)
     return encodable(_mask(text[: longest + _LONGEST_SECRET], known)[:longest])
 
 
 def mask_command(command: Sequence[str], substituted: Iterable[str] = ()) -> list[str]:
-    known = _given_secrets() | {v for v in substituted if len(v) >= _SHORTEST_SUBSTITUTED}
+    known = _known_secrets(substituted)
     masked = []
     for previous, argument in zip(["", *command], command, strict=False):
         if secret := _secret_in_argument(previous, argument):

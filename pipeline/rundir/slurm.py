@@ -1,7 +1,8 @@
-"""Asks Slurm what a job's environment does not say: its time limit, and why it is being stopped."""
+"""A Slurm job: its label, and what only Slurm knows, such as why it is being stopped."""
 
 import os
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 STOP_FINDING = "stopped_by_slurm"  # its evidence has the `reason`
@@ -48,6 +49,13 @@ class Job:
     def is_active(self) -> bool:
         """Whether it may still have processes."""
         return self.state in ("RUNNING", "SUSPENDED", "STOPPED", "COMPLETING", "SIGNALING")
+
+
+def job_label(slurm: Mapping[str, str]) -> str | None:
+    """The id that `squeue` shows: 123, or 123_4 for a task of an array. None outside Slurm."""
+    if "array_job_id" in slurm and "array_task_id" in slurm:
+        return f"{slurm['array_job_id']}_{slurm['array_task_id']}"
+    return slurm.get("job_id")
 
 
 def _squeue(job_id: str, *options: str) -> list[str] | None:

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 from trainvitals.pipeline.events import Event
 from trainvitals.pipeline.faults import ConfigError
 from trainvitals.pipeline.plugins import Run, Sink
-from trainvitals.pipeline.rundir.job import job_label
 from trainvitals.pipeline.rundir.launch import CONFIG_VARIABLE, detect_launch
+from trainvitals.pipeline.rundir.slurm import job_label
 from trainvitals.sinks.prometheus.exit_watcher import ExitWatcher
 
 if TYPE_CHECKING:

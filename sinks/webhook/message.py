@@ -11,7 +11,7 @@ import msgspec
 from trainvitals.pipeline.events import FindingEvent, RunEvent
 from trainvitals.pipeline.faults import printable
 from trainvitals.pipeline.plugins import Run
-from trainvitals.pipeline.rundir.job import job_label
+from trainvitals.pipeline.rundir.slurm import job_label
 
 _LONGEST_LINE = 600
 _SLACK_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})

@@ -12,9 +12,9 @@ from trainvitals import __version__
 from trainvitals.pipeline.encoding import json_text
 from trainvitals.pipeline.faults import ConfigError, describe
 from trainvitals.pipeline.plugins import Run
-from trainvitals.pipeline.rundir.job import job_label
 from trainvitals.pipeline.rundir.layout import REPORTED_FILES
 from trainvitals.pipeline.rundir.ownership import is_live
+from trainvitals.pipeline.rundir.slurm import job_label
 from trainvitals.report.aggregate.history import History
 from trainvitals.report.read.locate import recorded_attempts, writer_folders
 from trainvitals.report.read.reader import OnProgress, RunReader, require_events

@@ -7,7 +7,6 @@ in the settings that `multiprocessing` hands down to every child. Other children
 import _thread
 import contextlib
 import marshal
-import multiprocessing
 import os
 import socket
 import sys
@@ -19,6 +18,7 @@ from types import FrameType
 from typing import Any
 
 from trainvitals.pipeline.plugins import Run
+from trainvitals.sources.child_settings import child_settings
 from trainvitals.sources.costs.stacks.attribution import Role, Stack, role_of
 from trainvitals.sources.costs.stacks.sampler import Sampler
 from trainvitals.sources.costs.totals import Key, Place
@@ -47,7 +47,7 @@ class WorkerSamples:
         self._writer.setblocking(False)
         self._taken: Counter[str | None] = Counter()  # by stage; new workers carry on from there
         _listening.append(self)
-        if (settings := _inherited_settings()) is None:
+        if (settings := child_settings()) is None:
             run.warn("this Python hands no settings down, so spawned workers are not sampled")
         else:
             settings[_SETTING] = _Invitation()
@@ -72,7 +72,7 @@ class WorkerSamples:
     def close(self, *, keep_writer: bool = False) -> None:
         _listening.remove(self)
         if not _listening:
-            (_inherited_settings() or {}).pop(_SETTING, None)
+            (child_settings() or {}).pop(_SETTING, None)
         self._reader.close()
         if not keep_writer:
             self._writer.close()
@@ -122,11 +122,6 @@ def _sample(
             with contextlib.suppress(BlockingIOError):
                 channel.send(marshal.dumps((stage, inside, sampler.taken, samples)))
             sampler.rest()
-
-
-def _inherited_settings() -> dict[str, Any] | None:
-    settings = getattr(multiprocessing.current_process(), "_config", None)
-    return settings if isinstance(settings, dict) else None
 
 
 def _listener_for_worker() -> WorkerSamples | None:

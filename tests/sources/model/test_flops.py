@@ -198,6 +198,22 @@ def test_peaks_agree_with_lightnings_table(name, chip):
     assert peak_flops_of(name) == pytest.approx(_CUDA_FLOPS[chip][torch.float16], rel=0.07)
 
 
+@pytest.mark.parametrize(
+    ("name", "teraflops"),
+    [
+        ("NVIDIA H200", 989),
+        ("NVIDIA H100 NVL", 835),
+        ("NVIDIA B200", 2250),
+        ("NVIDIA GB200", 2500),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA A40", 149.7),
+    ],
+)
+def test_peaks_agree_with_those_of_torchtitan_and_verl(name, teraflops):
+    """Lightning's table lacks these, or has their sparse or non-tensor-core figures."""
+    assert peak_flops_of(name) == pytest.approx(teraflops * 1e12, rel=0.01)
+
+
 @pytest.mark.parametrize("name", ["NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA RTX A4000"])
 def test_a_slice_or_an_unlisted_device_has_no_peak(name):
     assert peak_flops_of(name) is None

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from trainvitals.pipeline.events import RunEvent, StepEvent
 from trainvitals.pipeline.faults import ConfigError, say
-from trainvitals.pipeline.rundir.job import job_label
 from trainvitals.pipeline.rundir.layout import (
     EVENTS_FILE,
     LAUNCHER_PREFIX,
@@ -18,6 +17,7 @@ from trainvitals.pipeline.rundir.layout import (
     Attempt,
 )
 from trainvitals.pipeline.rundir.record import read_record
+from trainvitals.pipeline.rundir.slurm import job_label
 from trainvitals.report.read.event_file import EventFile
 from trainvitals.report.units import one_line
 

@@ -1,21 +1,22 @@
 """Runs side by side, each against the first."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trainvitals.pipeline.figures import figures_of
-from trainvitals.report.aggregate.readings import average, highest
-from trainvitals.report.render.sentences import VERDICT_NAMES, cause_name, cost_place, setting_text
-from trainvitals.report.results import Cost, Report, TimeSpent
+from trainvitals.report.render.compared_figures import (
+    FIGURES,
+    Value,
+    metric_figures,
+    setting_figures,
+)
+from trainvitals.report.render.sentences import cause_name, cost_place
+from trainvitals.report.results import Cost, Report
 from trainvitals.report.rules.speed import (
     NOISE_FRAC,
     Explanation,
@@ -27,13 +28,8 @@ from trainvitals.report.rules.speed import (
 )
 from trainvitals.report.units import (
     ABSENT,
-    duration,
-    number,
     one_line,
     percent,
-    quantity,
-    size,
-    spelled,
 )
 
 _SHOWN_METRICS = 6
@@ -44,9 +40,6 @@ _PHASE_NAMES = {
     "data_wait": "data wait",
     "other": "time between batches",
 }
-_ALWAYS_SHOWN = ("samples_per_s", "data_wait_frac", "wall_s")
-
-Value = bool | int | float | str | None
 
 
 class Difference(msgspec.Struct, kw_only=True):
@@ -71,93 +64,6 @@ class Comparison(msgspec.Struct, kw_only=True):
     runs: list[Report]
     explanations: list[Explanation | None] = []  # one for each run
     gate: Gate | None = None
-
-
-@dataclass(frozen=True)
-class ComparedFigure:
-    """Something that runs are compared by."""
-
-    name: str
-    label: str
-    of: Callable[[Report], Value]
-    spell: Callable[[Any], str] = number
-    always: bool = False  # shown even where the runs agree
-
-
-def _exact(value: Value) -> str:
-    return f"{value:.5g}" if isinstance(value, float) else one_line(str(value), 40)
-
-
-def _joined(names: set[str]) -> str:
-    return ", ".join(sorted(names))
-
-
-def _declared(struct: type, part_of: Callable[[Report], object]) -> Iterator[ComparedFigure]:
-    for name, figure in figures_of(struct).items():
-
-        def value(report: Report, name: str = name) -> Any:
-            return getattr(part_of(report), name)
-
-        label = f"time in {figure.label}" if figure.adds == "part" else figure.label
-        yield ComparedFigure(
-            name, label, value, partial(spelled, unit=figure.unit), name in _ALWAYS_SHOWN
-        )
-
-
-FIGURES = (
-    ComparedFigure("status", "status", lambda r: r.status, str),
-    ComparedFigure(
-        "verdict", "verdict", lambda r: r.verdict, VERDICT_NAMES.__getitem__, always=True
-    ),
-    *_declared(Report, lambda report: report),
-    *_declared(TimeSpent, lambda report: report.time),
-    ComparedFigure(
-        "step_s", "mean step", lambda r: r.step_time.mean_s if r.step_time else None, duration, True
-    ),
-    ComparedFigure(
-        "step_p99_s", "p99 step", lambda r: r.step_time.p99_s if r.step_time else None, duration
-    ),
-    ComparedFigure(
-        "parameters", "parameters", lambda r: r.model.parameters if r.model else None, quantity
-    ),
-    ComparedFigure(
-        "gpu", "GPU", lambda r: _joined({g.name or "?" for g in r.gpus}) or None, _exact
-    ),
-    ComparedFigure(
-        "gpu_util_pct", "GPU utilisation, %", lambda r: average(g.util_pct for g in r.gpus)
-    ),
-    ComparedFigure("gpu_memory_bytes", "peak GPU memory", lambda r: _peak_bytes(r.gpus), size),
-    ComparedFigure("cpus_used", "CPUs used", lambda r: highest(host.cpus_used for host in r.hosts)),
-    ComparedFigure("host_memory_bytes", "peak host memory", lambda r: _peak_bytes(r.hosts), size),
-    ComparedFigure(
-        "findings",
-        "findings",
-        lambda r: _joined({finding.code for finding in r.findings}) or "none",
-        one_line,
-    ),
-)
-
-
-def _peak_bytes(uses: Sequence[Any]) -> int | None:
-    return highest(use.peak_memory_bytes for use in uses)
-
-
-def metric_figures(reports: Sequence[Report]) -> Iterator[ComparedFigure]:
-    for name in dict.fromkeys(name for report in reports for name in report.metrics):
-
-        def last(report: Report, name: str = name) -> Value:
-            return report.metrics.get(name)
-
-        yield ComparedFigure(f"metrics.{name}", f"last {one_line(name, 30)}", last, _exact)
-
-
-def setting_figures(reports: Sequence[Report]) -> Iterator[ComparedFigure]:
-    for name in dict.fromkeys(name for report in reports for name in report.hyperparameters):
-
-        def value(report: Report, name: str = name) -> Value:
-            return report.hyperparameters.get(name)
-
-        yield ComparedFigure(f"hyperparameters.{name}", one_line(name, 40), value, setting_text)
 
 
 def _differ(name: str, values: Sequence[Value]) -> bool:

@@ -14,16 +14,14 @@ from rich.text import Text
 
 from trainvitals.pipeline.encoding import NON_FINITE
 from trainvitals.pipeline.faults import ConfigError
-from trainvitals.report.render.comparison import (
+from trainvitals.report.render.compared_figures import (
     FIGURES,
     ComparedFigure,
-    Comparison,
     Value,
     metric_figures,
     setting_figures,
-    short_names,
-    speed_lines,
 )
+from trainvitals.report.render.comparison import Comparison, short_names, speed_lines
 from trainvitals.report.render.sentences import cause_name
 from trainvitals.report.render.terminal import show
 from trainvitals.report.units import ABSENT, one_line, plural

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from trainvitals.pipeline.rundir.job import job_label
 from trainvitals.pipeline.rundir.layout import Attempt
+from trainvitals.pipeline.rundir.slurm import job_label
 from trainvitals.report.aggregate.hardware import launches_around
 from trainvitals.report.aggregate.history import History, ProcessAttempt
 from trainvitals.report.results import AttemptSummary
