@@ -82,10 +82,13 @@ def test_a_users_text_is_neither_markup_nor_control_codes_in_any_encoding(tmp_pa
         (["run", "--html", "nowhere/page.html"], "does not exist"),
         (["run", "--html", "run"], "is a folder"),
         (["run", "--html", "run/events.jsonl"], "would overwrite"),
+        (["run", "--html", "run/events.jsonl.gz"], "would overwrite"),
+        (["run", "--html", "run/metrics.csv"], "would overwrite"),
     ],
 )
 def test_bad_input_exits_with_2_and_the_reason(tmp_path, arguments, words):
     Process(tmp_path / "run").batches(5).end().save()
+    (tmp_path / "run" / "metrics.csv").write_text("step,loss\n0,1.5\n")
     (tmp_path / "empty").mkdir()
     result = trainvitals("report", *arguments)
     assert (result.returncode, result.stdout) == (2, "")

@@ -11,7 +11,7 @@ from string import Template
 import msgspec
 
 from trainvitals.pipeline.faults import ConfigError, printable
-from trainvitals.pipeline.rundir.layout import EVENTS_FILE, RECORD_FILE
+from trainvitals.pipeline.rundir.layout import REPORTED_FILES
 from trainvitals.report.render.page.drawing import Drawing
 from trainvitals.report.render.page.thinning import thin
 
@@ -24,7 +24,8 @@ def check_destination(path: Path) -> None:
         raise ConfigError(f"--html {path} is a folder; name a file, such as {path / 'report.html'}")
     if not os.path.isdir(path.parent):
         raise ConfigError(f"--html {path}: the folder {path.parent} does not exist")
-    if path.name in (EVENTS_FILE, RECORD_FILE):
+    is_log = path.suffix == ".csv" or ".tfevents." in path.name
+    if path.name in REPORTED_FILES or (is_log and os.path.exists(path)):
         raise ConfigError(f"--html {path} would overwrite a run's record; choose another name")
 
 
